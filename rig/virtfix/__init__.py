@@ -1,0 +1,1 @@
+"""Performance patch stacks for KVM hosts and guests, and the rig that proves them."""

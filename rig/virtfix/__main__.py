@@ -1,0 +1,3 @@
+from virtfix.cli import main
+
+main()

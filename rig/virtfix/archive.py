@@ -1,0 +1,147 @@
+"""Debian's archive, through an apt with private state. apt checks the signatures."""
+
+import re
+import tempfile
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from debian.deb822 import Deb822
+from debian.debian_support import Version
+
+from virtfix import process
+from virtfix.cache import Cache
+from virtfix.errors import InputError, RigError
+
+KEYRING = Path("/usr/share/keyrings/debian-archive-keyring.gpg")
+
+
+@dataclass(frozen=True)
+class Package:
+    name: str
+    version: str
+    sha256: str
+
+
+class Archive:
+    def __init__(self, cache: Cache, mirror: str | None = None, offline: bool = False) -> None:
+        if mirror and not re.fullmatch(r"[a-z+]+:[^\s\"#]+", mirror):
+            raise InputError(f"{mirror!r} is not a URL. Give --mirror as apt's sources have it.")
+        self._cache = cache
+        self._mirror = mirror
+        self._offline = offline
+        self._updated: set[tuple[str, bool]] = set()
+
+    @cached_property
+    def mirror(self) -> str:
+        if self._mirror:
+            return self._mirror
+        query: process.Argv = ["apt-get", "indextargets", "--format", "$(REPO_URI)"]
+        log = self._cache.log("mirror")
+        found = process.run([*query, "Origin: Debian", "Label: Debian"], log, capture=True).split()
+        if not found:
+            raise RigError(
+                "This machine's apt knows no Debian mirror. Run `apt-get update`, or give --mirror."
+            )
+        return found[0]
+
+    @contextmanager
+    def suite(self, name: str, log: Path, *, sources: bool = False) -> Iterator["Suite"]:
+        """A suite with fresh package lists, locked for the length of the block."""
+        if self._offline:
+            raise RigError(
+                f"This needs a download from Debian {name} that is not in the cache. "
+                "Run it once without --offline."
+            )
+        with self._cache.workspace(f"apt-{name}{'-src' if sources else ''}") as state:
+            suite = Suite(state, log)
+            if (name, sources) not in self._updated:
+                kind = "deb-src" if sources else "deb"
+                suite.update(f"{kind} [arch=amd64 signed-by={KEYRING}] {self.mirror} {name} main")
+                self._updated.add((name, sources))
+            yield suite
+
+
+class Suite:
+    def __init__(self, state: Path, log: Path) -> None:
+        self._state = state
+        self._log = log
+
+    def _apt(self, tool: str, *words: str, cwd: Path | None = None) -> str:
+        argv: process.Argv = [tool, "-c", self._state / "apt.conf", *words]
+        return process.run(argv, self._log, cwd=cwd, timeout_s=1800, capture=True)
+
+    def update(self, source_line: str) -> None:
+        for folder in ("lists/partial", "archives/partial"):
+            (self._state / folder).mkdir(parents=True, exist_ok=True)
+        (self._state / "sources.list").write_text(source_line + "\n")
+        settings = {
+            "Dir::Etc::SourceList": self._state / "sources.list",
+            "Dir::Etc::SourceParts": "/dev/null",
+            "Dir::Etc::Preferences": "/dev/null",
+            "Dir::Etc::PreferencesParts": "/dev/null",
+            "Dir::State": self._state,
+            "Dir::State::status": "/dev/null",
+            "Dir::Cache": self._state,
+            "Dir::Cache::pkgcache": "pkgcache.bin",
+            "Dir::Cache::srcpkgcache": "srcpkgcache.bin",
+            "APT::Architecture": "amd64",
+            "APT::Default-Release": "",
+            "APT::Install-Recommends": "false",
+            "APT::Get::AllowUnauthenticated": "false",
+            "APT::Sandbox::User": "root",
+            "Acquire::AllowInsecureRepositories": "false",
+            "Acquire::Languages": "none",
+            "Acquire::Retries": "3",
+        }
+        # The machine's proxies and credentials stay in force; its hooks and extra indexes do not.
+        cleared = ("APT::Update", "APT::Architectures", "Acquire::IndexTargets::deb::DEP-11")
+        (self._state / "apt.conf").write_text(
+            "".join(f"#clear {key};\n" for key in cleared)
+            + "".join(f'{key} "{value}";\n' for key, value in settings.items())
+        )
+        self._apt("apt-get", "update", "--error-on=any")
+
+    def records(self, name: str, *, source: bool = False) -> list[Deb822]:
+        """Every revision of a package that the suite has, newest first."""
+        if source:
+            text = self._apt("apt-cache", "showsrc", "--only-source", name)
+        elif self._apt("apt-cache", "madison", f"?exact-name({name})").strip():
+            text = self._apt("apt-cache", "show", f"?exact-name({name})")
+        else:
+            text = ""
+        found = list(Deb822.iter_paragraphs(text, use_apt_pkg=False))
+        return sorted(found, key=lambda record: Version(record["Version"]), reverse=True)
+
+    def download(self, package: Package, folder: Path, *, source: bool = False) -> None:
+        verb = ["source", "--download-only", "--only-source"] if source else ["download"]
+        self._apt("apt-get", *verb, f"{package.name}={package.version}", cwd=folder)
+
+    def unpack_with_dependencies(self, names: Sequence[str], root: Path) -> list[str]:
+        """Unpack packages and all that they need, without running their scripts.
+
+        Returns the file names of the packages, which carry their versions.
+        """
+        archives = self._state / "archives"
+        with tempfile.TemporaryDirectory(dir=self._state) as empty:
+            listing = self._apt(
+                "apt-get", "-o", f"Dir::Cache::archives={empty}", "-qq", "--print-uris",
+                "install", *names,
+            )  # fmt: skip
+        files = sorted(line.split()[1] for line in listing.splitlines() if line.startswith("'"))
+        self._apt("apt-get", "--yes", "--download-only", "install", *names)
+        for merged in ("bin", "sbin", "lib", "lib64"):
+            (root / "usr" / merged).mkdir(parents=True)
+            (root / merged).symlink_to(f"usr/{merged}")
+        unpack((archives / name for name in files), root, self._log)
+        return files
+
+
+def unpack(debs: Iterable[Path], root: Path, log: Path) -> None:
+    """Unpack packages' files into a folder, as the present user."""
+    root.mkdir(parents=True, exist_ok=True)
+    options = "--keep-directory-symlink --no-same-owner --exclude=./usr/share/locale"
+    for deb in debs:
+        process.run(["dpkg-deb", "--extract", deb, root], log, env={"TAR_OPTIONS": options})

@@ -1,0 +1,10 @@
+"""Where the stacks and the rig's data are, in a checkout and in an installed wheel."""
+
+from pathlib import Path
+
+_PACKAGE = Path(__file__).resolve().parent
+
+IN_CHECKOUT = not (_PACKAGE / "data").is_dir()
+#: Has the checkout's layout either way: `ROOT / "ovs"`, `ROOT / "rig" / "guest"`.
+ROOT = _PACKAGE.parents[1] if IN_CHECKOUT else _PACKAGE / "data"
+GUEST = ROOT / "rig" / "guest"
