@@ -1,6 +1,7 @@
 """Debian's archive, through an apt with private state. apt checks the signatures."""
 
 import re
+import shutil
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -108,8 +109,8 @@ class Suite:
         """Every revision of a package that the suite has, newest first."""
         if source:
             text = self._apt("apt-cache", "showsrc", "--only-source", name)
-        elif self._apt("apt-cache", "madison", f"?exact-name({name})").strip():
-            text = self._apt("apt-cache", "show", f"?exact-name({name})")
+        elif name in self._apt("apt-cache", "pkgnames", name).split():
+            text = self._apt("apt-cache", "show", name)
         else:
             text = ""
         found = list(Deb822.iter_paragraphs(text, use_apt_pkg=False))
@@ -119,11 +120,8 @@ class Suite:
         verb = ["source", "--download-only", "--only-source"] if source else ["download"]
         self._apt("apt-get", *verb, f"{package.name}={package.version}", cwd=folder)
 
-    def unpack_with_dependencies(self, names: Sequence[str], root: Path) -> list[str]:
-        """Unpack packages and all that they need, without running their scripts.
-
-        Returns the file names of the packages, which carry their versions.
-        """
+    def download_with_dependencies(self, names: Sequence[str]) -> list[Path]:
+        """The files of these packages and of all that they need."""
         archives = self._state / "archives"
         with tempfile.TemporaryDirectory(dir=self._state) as empty:
             listing = self._apt(
@@ -132,16 +130,20 @@ class Suite:
             )  # fmt: skip
         files = sorted(line.split()[1] for line in listing.splitlines() if line.startswith("'"))
         self._apt("apt-get", "--yes", "--download-only", "install", *names)
-        for merged in ("bin", "sbin", "lib", "lib64"):
-            (root / "usr" / merged).mkdir(parents=True)
-            (root / merged).symlink_to(f"usr/{merged}")
-        unpack((archives / name for name in files), root, self._log)
-        return files
+        return [archives / name for name in files]
 
 
 def unpack(debs: Iterable[Path], root: Path, log: Path) -> None:
-    """Unpack packages' files into a folder, as the present user."""
+    """Unpack packages' files into a new folder, as the present user, with /usr merged."""
     root.mkdir(parents=True, exist_ok=True)
-    options = "--keep-directory-symlink --no-same-owner --exclude=./usr/share/locale"
     for deb in debs:
-        process.run(["dpkg-deb", "--extract", deb, root], log, env={"TAR_OPTIONS": options})
+        process.run(["dpkg-deb", "--extract", deb, root], log)
+    for name in ("bin", "sbin", "lib", "lib64"):
+        top, merged = root / name, root / "usr" / name
+        if top.is_symlink():
+            continue
+        merged.mkdir(parents=True, exist_ok=True)
+        if top.exists():
+            process.run(["cp", "-al", "--remove-destination", f"{top}/.", merged], log)
+            shutil.rmtree(top)
+        top.symlink_to(f"usr/{name}")

@@ -127,7 +127,7 @@ class Cache:
     def entries(self) -> list[Entry]:
         """Everything that `trim` may remove, least recently used first."""
         found = [
-            Entry(path, _size(path), path.stat().st_mtime)
+            Entry(path, disk_usage(path), path.stat().st_mtime)
             for area in ("entries", "work")
             for path in self.folder(area).iterdir()
         ]
@@ -158,7 +158,7 @@ class Cache:
         return removed
 
 
-def _size(path: Path) -> int:
+def disk_usage(path: Path) -> int:
     return sum(
         Path(folder, name).lstat().st_blocks * 512
         for folder, _, names in os.walk(path)

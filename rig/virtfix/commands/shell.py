@@ -1,0 +1,49 @@
+import math
+import sys
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+
+import click
+
+from virtfix import options, ovsguest, progress, qemu, scenario
+from virtfix.errors import InputError
+from virtfix.rig import Rig
+from virtfix.selection import Selection
+from virtfix.terminal import Terminal
+
+
+@click.command("shell")
+@click.argument("name", metavar="SCENARIO")
+@options.with_selection
+@click.option("-c", "--command", "script", help="Run this with bash, and end with its status.")
+@options.accel
+@options.with_rig
+def command(rig: Rig, name: str, selection: Selection, script: str | None) -> None:
+    """Boot a variant of a scenario, and open a root shell in it.
+
+    The variant is the patched one unless you name another. Open vSwitch is started if the
+    variant has it. Nothing that you change outlives the guest.
+    """
+    chosen = scenario.named(name)
+    if len(selection.variants) > 1 or len(selection.cases) > 1:
+        raise InputError("A shell needs one guest. Give one --variant and one --case.")
+    if script is None and not sys.stdin.isatty():
+        raise InputError("Standard input is not a terminal. Give the commands with -c.")
+    selection = replace(selection, variants=selection.variants or chosen.pair[1:], headline=True)
+    (variant,), (case,) = selection.variants_of(chosen), selection.cases_of(chosen)
+    logs = Path(tempfile.mkdtemp(prefix="shell-", dir=rig.cache.folder("logs")))
+    trial = scenario.Trial(rig, variant, case.params, logs)
+    machine, terminal = chosen.machine(trial), Terminal()
+    with qemu.boot(rig, replace(machine, devices=(*machine.devices, terminal)), logs) as guest:
+        if "ovs" in trial.builds:
+            ovsguest.start(guest, trial.ovs())
+        if script is None:
+            progress.say("Leave the shell to stop the guest.")
+            status = guest.handle(terminal).shell(guest)
+        else:
+            done = guest.run("bash", "-c", script, timeout_s=math.inf, check=False)
+            click.echo(done.stdout, nl=False)
+            click.echo(done.stderr, nl=False, err=True)
+            status = done.status
+    sys.exit(status)

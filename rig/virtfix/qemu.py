@@ -1,0 +1,130 @@
+"""Turns a Machine into a running guest. QEMU's command line is known only here and in devices."""
+
+import socket
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+from qemu.qmp import QMPError
+from qemu.qmp.legacy import QEMUMonitorProtocol
+
+from virtfix import process, progress, rootfs
+from virtfix.errors import GuestLost
+from virtfix.guest import SILENCE_S, Guest
+from virtfix.machine import Device, Machine, Slot
+from virtfix.rig import Rig
+
+BINARY = "qemu-system-x86_64"
+_KERNEL_ARGS = (
+    "console=ttyS0",
+    "loglevel=5",
+    # An oops ends in a panic, a panic in a reboot, and a reboot in QEMU's exit.
+    "oops=panic",
+    "panic=-1",
+    # Emulated CPUs are descheduled for long enough to fail these checks.
+    "no_timer_check",
+    "tsc=reliable",
+    "nowatchdog",
+    # These only cost time under emulation.
+    "mitigations=off",
+    "nokaslr",
+    "cryptomgr.notests",
+    "init_on_alloc=0",
+)
+
+
+def option(value: object) -> str:
+    """A value for one of QEMU's comma-separated options."""
+    return str(value).replace(",", ",,")
+
+
+@contextmanager
+def boot(rig: Rig, machine: Machine, logs: Path, *, incoming: bool = False) -> Iterator[Guest]:
+    """Boot a machine for the length of the block. With `incoming`, it awaits a migration."""
+    kernel = machine.kernel
+    root, initramfs = rootfs.root(rig, machine.packages), rootfs.initramfs(rig, kernel)
+    with ExitStack() as held:
+        with progress.step(f"Booting {kernel.release} with {machine.cpus} vCPUs"):
+            with tempfile.TemporaryDirectory(dir=rig.cache.folder("partial")) as scratch:
+                payload = rootfs.payload(machine, Path(scratch), logs / "payload.log")
+                args = ["-kernel", str(kernel.image), "-initrd", str(initramfs)]
+                args += ["-append", " ".join((*_KERNEL_ARGS, *machine.kernel_args))]
+                for index, image in enumerate((root, kernel.modules_disk, payload)):
+                    args += disk_args(f"disk{index}", image, "raw")
+                args += ["-incoming", "defer"] if incoming else []
+                guest = held.enter_context(launch(rig, machine, args, logs))
+            if not incoming:
+                guest.wait_until_up()
+                guest.expect_build("/sys/kernel/notes", kernel.folder / "vmlinux")
+        yield guest
+
+
+def disk_args(name: str, image: Path, format_: str) -> list[str]:
+    """A disk whose writes are thrown away, so that the image is never changed."""
+    drive = f"if=none,id={name},format={format_},snapshot=on,file.filename={option(image)}"
+    return ["-drive", drive, "-device", f"virtio-blk-pci,drive={name},num-queues=1"]
+
+
+@contextmanager
+def launch(rig: Rig, machine: Machine, boot_args: Sequence[str], logs: Path) -> Iterator[Guest]:
+    """Start QEMU with the machine's hardware. `boot_args` say what it boots from."""
+    logs.mkdir(parents=True, exist_ok=True)
+    with ExitStack() as held:
+        scratch = Path(held.enter_context(tempfile.TemporaryDirectory(prefix="virtfix-")))
+        # Socket pairs have no names, so two runs cannot collide.
+        (monitor_end, monitor_far), (agent_end, agent_far) = (
+            socket.socketpair(),
+            socket.socketpair(),
+        )
+        for end in (monitor_end, monitor_far, agent_end, agent_far):
+            held.enter_context(end)
+        argv = [str(machine.qemu or BINARY), *_hardware(rig, machine), *boot_args]
+        argv += _channels(monitor_far.fileno(), agent_far.fileno(), logs / "console.log")
+        handles: dict[Device[object], object] = {}
+        for index, device in enumerate(machine.devices):
+            attachment = held.enter_context(device.attach(Slot(f"dev{index}", scratch, logs)))
+            argv += attachment.qemu_args
+            handles[device] = attachment.handle
+        log = logs / "qemu.log"
+        passed = (monitor_far.fileno(), agent_far.fileno())
+        qemu = held.enter_context(process.spawn(argv, log, pass_fds=passed))
+        monitor_far.close()
+        agent_far.close()
+        monitor = QEMUMonitorProtocol(monitor_end)
+        held.callback(_close, monitor)
+        monitor.settimeout(SILENCE_S)
+        try:
+            monitor.connect()
+        except (QMPError, OSError, EOFError) as error:
+            qemu.wait(SILENCE_S)
+            raise GuestLost(f"QEMU did not start: {process.cause(log)}", log) from error
+        yield Guest(qemu, monitor, agent_end, logs, machine, handles)
+
+
+def _close(monitor: QEMUMonitorProtocol) -> None:
+    with suppress(QMPError, OSError, EOFError):
+        monitor.close()
+
+
+def _hardware(rig: Rig, machine: Machine) -> list[str]:
+    memory = f"{machine.memory_mib}M"
+    hotplug = f",slots=4,maxmem={machine.max_memory_mib}M" if machine.max_memory_mib else ""
+    accel = "tcg,thread=multi" if rig.accel == "tcg" else rig.accel
+    # -nodefaults leaves out the network card: a guest has no route to the host's network.
+    args = ["-nodefaults", "-no-user-config", "-display", "none", "-action", "reboot=shutdown"]
+    args += ["-machine", "pc", "-accel", accel, "-cpu", machine.cpu_model, "-m", memory + hotplug]
+    args += ["-smp", f"{machine.cpus},maxcpus={machine.max_cpus or machine.cpus}"]
+    if machine.shared_memory:
+        args += ["-object", f"memory-backend-memfd,id=ram,size={memory},share=on"]
+        args += ["-machine", "memory-backend=ram"]
+    return args
+
+
+def _channels(monitor_fd: int, agent_fd: int, console: Path) -> list[str]:
+    return [
+        "-chardev", f"socket,id=monitor,fd={monitor_fd}", "-mon", "monitor,mode=control",
+        "-chardev", f"file,id=console,path={option(console)}", "-serial", "chardev:console",
+        "-chardev", f"socket,id=agent,fd={agent_fd}", "-device", "virtio-serial-pci,max_ports=2",
+        "-device", "virtserialport,chardev=agent,nr=1,name=org.qemu.guest_agent.0",
+    ]  # fmt: skip

@@ -1,0 +1,124 @@
+"""results.json, format 1. Fields are only ever added, and unknown ones are kept."""
+
+from enum import StrEnum
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict, FiniteFloat
+
+from virtfix import tables
+from virtfix.errors import Status
+
+FILE_NAME = "results.json"
+
+Value = bool | int | float | str
+
+
+class Verdict(StrEnum):
+    PASS = "pass"
+    FAIL = "fail"
+    INCONCLUSIVE = "inconclusive"
+    ERROR = "error"
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(extra="allow")
+
+
+class MetricResult(Record):
+    unit: str
+    better: Literal["lower", "higher"]
+    #: A count holds under emulation. A time means something only beside another from the same run.
+    kind: Literal["count", "time"] | None = None
+    #: One per boot.
+    samples: list[FiniteFloat] = []
+
+
+class CaseResult(Record):
+    name: str = ""
+    params: dict[str, Value] = {}
+    metrics: dict[str, MetricResult] = {}
+    #: Logs and raw data of each boot, as folders relative to results.json.
+    artifacts: list[str] = []
+
+
+class VariantResult(Record):
+    name: str
+    summary: str = ""
+    #: What it is built from, by component.
+    recipes: dict[str, str] = {}
+    #: The ELF build id of each thing that ran.
+    builds: dict[str, str] = {}
+    cases: list[CaseResult] = []
+
+    def case(self, name: str) -> CaseResult | None:
+        return next((case for case in self.cases if case.name == name), None)
+
+
+class ClaimResult(Record):
+    variant: str
+    case: str
+    metric: str
+    #: The bound in words.
+    claim: str
+    #: What was held against the bound: the metric, or its ratio to something else.
+    value: FiniteFloat | None
+    relative: bool = False
+    #: Whether this claim is that an unpatched variant shows the fault.
+    fault: bool = False
+    verdict: Verdict
+
+
+class ScenarioResult(Record):
+    name: str
+    summary: str = ""
+    verdict: Verdict = Verdict.INCONCLUSIVE
+    #: Why the verdict is an error or inconclusive.
+    reason: str | None = None
+    #: True if this machine cannot run it.
+    skipped: bool = False
+    seconds: float = 0
+    variants: list[VariantResult] = []
+    claims: list[ClaimResult] = []
+
+    def variant(self, name: str) -> VariantResult | None:
+        return next((variant for variant in self.variants if variant.name == name), None)
+
+
+class BaseResult(Record):
+    version: str
+    #: False if the pinned revision had left the mirror, and this one stood in for it.
+    pinned: bool
+    sha256: dict[str, str]
+
+
+class Results(Record):
+    format: Literal[1] = 1
+    #: The arguments that repeat the run.
+    command: list[str] = []
+    started: str = ""
+    accel: str = ""
+    bases: dict[str, BaseResult] = {}
+    scenarios: list[ScenarioResult] = []
+
+    @property
+    def status(self) -> Status:
+        verdicts = {scenario.verdict for scenario in self.scenarios}
+        for verdict, status in (
+            (Verdict.ERROR, Status.BROKEN),
+            (Verdict.FAIL, Status.FAILED),
+            (Verdict.INCONCLUSIVE, Status.INCONCLUSIVE),
+        ):
+            if verdict in verdicts:
+                return status
+        return Status.GOOD
+
+    def write(self, folder: Path) -> None:
+        draft = folder / f"{FILE_NAME}.new"
+        draft.write_text(self.model_dump_json(indent=1) + "\n")
+        draft.replace(folder / FILE_NAME)
+
+
+def load(path: Path) -> Results:
+    """Read a results file, or the one in a folder."""
+    return tables.load(path / FILE_NAME if path.is_dir() else path, Results)

@@ -1,0 +1,125 @@
+"""Runs a scenario: builds each variant, boots it, collects samples, and has them judged."""
+
+import math
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+
+from virtfix import bases, claims, progress, qemu, results
+from virtfix.errors import RigError
+from virtfix.guest import Guest
+from virtfix.results import ScenarioResult, VariantResult, Verdict
+from virtfix.rig import Rig
+from virtfix.scenario import Case, Scenario, Trial, Variant
+from virtfix.selection import Selection
+
+
+def prove(
+    rig: Rig, scenario: Scenario, selection: Selection, out: Path, boots: int = 1
+) -> ScenarioResult:
+    """If the rig breaks, the verdict is `error`, and the samples so far are kept."""
+    started = time.monotonic()
+    variants, cases = selection.variants_of(scenario), selection.cases_of(scenario)
+    result = ScenarioResult(name=scenario.name, summary=scenario.summary)
+    if reason := scenario.skip(rig):
+        result.skipped, result.reason = True, reason
+        return result
+    try:
+        # Everything is built first: a patch that does not fit is found early, and no build
+        # comes between two timings.
+        for variant in variants:
+            for case in _cases_for(variant, cases):
+                scenario.machine(Trial(rig, variant, case.params, out))
+        for _ in range(boots):
+            for variant in variants:
+                sample(rig, scenario, variant, cases, result, out)
+        scenario.finish(rig, out / scenario.name)
+        claims.judge(result, claims.load(scenario.name), scenario.cases[0].name)
+    except RigError as error:
+        result.verdict, result.reason = Verdict.ERROR, str(error)
+    result.seconds = round(time.monotonic() - started, 1)
+    return result
+
+
+def _cases_for(variant: Variant, cases: Sequence[Case]) -> list[Case]:
+    return [case for case in cases if not case.variants or variant.name in case.variants]
+
+
+def sample(
+    rig: Rig,
+    scenario: Scenario,
+    variant: Variant,
+    cases: Sequence[Case],
+    result: ScenarioResult,
+    out: Path,
+) -> None:
+    """Add one sample of each case to the result. Files go to out/SCENARIO/VARIANT/CASE/N."""
+    guest: Guest | None = None
+    with ExitStack() as running:
+        for case in _cases_for(variant, cases):
+            record = result.variant(variant.name)
+            earlier = record.case(case.name) if record else None
+            number = 1 + (len(earlier.artifacts) if earlier else 0)
+            folder = Path(scenario.name, variant.name, case.name, str(number))
+            trial = Trial(rig, variant, case.params, out / folder)
+            trial.out.mkdir(parents=True, exist_ok=True)
+            with progress.step(f"{scenario.name}: {variant.name}, {case.name}"):
+                machine = scenario.machine(trial)
+                if not (guest and scenario.shares_boots and guest.machine == machine):
+                    running.close()
+                    guest = running.enter_context(qemu.boot(rig, machine, trial.out))
+                values = _measure(scenario, trial, guest)
+            record = record or _add_variant(result, variant)
+            record.builds.update(trial.builds)
+            _add_sample(record, scenario, case, values, folder)
+
+
+def _measure(scenario: Scenario, trial: Trial, guest: Guest) -> Mapping[str, float]:
+    try:
+        values = scenario.measure(trial, guest)
+    except (ValueError, LookupError, ArithmeticError) as error:
+        # What a guest prints is untrusted: output that does not parse is a broken run.
+        raise RigError(
+            f"The guest's output makes no sense: {error!r}", guest.command_log
+        ) from error
+    for name, value in values.items():
+        if name not in scenario.metrics or not math.isfinite(value):
+            raise RigError(f"{scenario.name} measured {name} = {value}.", guest.command_log)
+    return values
+
+
+def _add_variant(result: ScenarioResult, variant: Variant) -> VariantResult:
+    recipes = {recipe.component: str(recipe) for recipe in variant.recipes}
+    result.variants.append(
+        VariantResult(name=variant.name, summary=variant.summary, recipes=recipes)
+    )
+    return result.variants[-1]
+
+
+def _add_sample(
+    variant: VariantResult,
+    scenario: Scenario,
+    case: Case,
+    values: Mapping[str, float],
+    folder: Path,
+) -> None:
+    if not (record := variant.case(case.name)):
+        record = results.CaseResult(name=case.name, params=dict(case.params))
+        variant.cases.append(record)
+    record.artifacts.append(str(folder))
+    for name, metric in scenario.metrics.items():
+        if name in values:
+            empty = results.MetricResult(unit=metric.unit, better=metric.better, kind=metric.kind)
+            record.metrics.setdefault(name, empty).samples.append(values[name])
+
+
+def bases_used(rig: Rig) -> dict[str, results.BaseResult]:
+    return {
+        name: results.BaseResult(
+            version=bases.version(download.revision),
+            pinned=download.pinned,
+            sha256={each.name: each.sha256 for role in download.revision.values() for each in role},
+        )
+        for name, download in rig.downloads.items()
+    }

@@ -1,0 +1,79 @@
+"""Narrows and adjusts a scenario by what the user asked for: --variant, --case, --set and so on."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from pydantic import TypeAdapter, ValidationError
+
+from virtfix import bases, tables
+from virtfix.errors import InputError
+from virtfix.results import Value
+from virtfix.rig import Recipe
+from virtfix.scenario import Case, Scenario, Variant
+
+
+@dataclass(frozen=True)
+class Selection:
+    variants: Sequence[str] = ()
+    cases: Sequence[str] = ()
+    settings: Mapping[str, str] = field(default_factory=dict)
+    bases: Sequence[str] = ()
+    trees: Mapping[str, Path] = field(default_factory=dict)
+    without: Sequence[str] = ()
+    #: Only the headline pair in the headline case, unless variants or cases are named.
+    headline: bool = False
+
+    def variants_of(self, scenario: Scenario) -> list[Variant]:
+        names = self.variants or (scenario.pair if self.headline else ())
+        wanted = {scenario.variant(name).name for name in names}
+        return [
+            replace(variant, recipes=tuple(map(self.adjusted, variant.recipes)))
+            for variant in scenario.variants
+            if variant.name in wanted or not wanted
+        ]
+
+    def adjusted(self, recipe: Recipe) -> Recipe:
+        if recipe.reference:
+            return recipe
+        chosen = {base.component: base.name for base in map(bases.named, self.bases)}
+        return replace(
+            recipe,
+            base=chosen.get(recipe.component, recipe.base),
+            tree=self.trees.get(recipe.component, recipe.tree),
+            without=(*recipe.without, *self.without) if recipe.fixes else (),
+        )
+
+    def cases_of(self, scenario: Scenario) -> list[Case]:
+        """The cases to run, each with all its parameters."""
+        headline, known = scenario.cases[0], {case.name: case for case in scenario.cases}
+        if self.cases:
+            wanted = {tables.pick(f"{scenario.name} case", name, known).name for name in self.cases}
+        else:
+            wanted = {headline.name} if self.headline or self.settings else set(known)
+        settings = dict(_setting(scenario, key, text) for key, text in self.settings.items())
+        return [
+            replace(case, params={**headline.params, **case.params, **settings})
+            for case in scenario.cases
+            if case.name in wanted
+        ]
+
+
+def _setting(scenario: Scenario, key: str, text: str) -> tuple[str, Value]:
+    defaults = scenario.cases[0].params
+    key = tables.pick(f"{scenario.name} parameter", key, {name: name for name in defaults})
+    default, allowed = defaults[key], scenario.allowed.get(key)
+    if isinstance(default, str) and isinstance(allowed, tuple):
+        return key, tables.pick(f"{key} called", text, {str(each): each for each in allowed})
+    try:
+        value: Value = TypeAdapter(type(default)).validate_python(text.strip())
+    except ValidationError:
+        raise InputError(f"--set {key}={text}: give a value like {default}.") from None
+    if isinstance(allowed, range) and value not in allowed:
+        raise InputError(f"--set {key}={text}: give {allowed[0]} to {allowed[-1]}.")
+    if isinstance(allowed, tuple) and value not in allowed:
+        raise InputError(f"--set {key}={text}: give one of {', '.join(map(str, allowed))}.")
+    if not isinstance(value, str) and not 0 <= value < math.inf:
+        raise InputError(f"--set {key}={text}: give a finite number that is not negative.")
+    return key, value

@@ -1,0 +1,153 @@
+"""Stacks as their folders describe them: fixes, series, and the patches of each series."""
+
+import re
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from virtfix import diff, edits, tables
+from virtfix.paths import ROOT
+from virtfix.tree import Reader
+
+FIX_TRAILER = "Virtfix-Fix"
+
+
+class Marker(tables.Table):
+    """Something that a tree shows: a file, and words that the file has or lacks."""
+
+    file: str
+    has: list[str] = []
+    lacks: list[str] = []
+
+    def found(self, read: Reader) -> bool:
+        content = read(self.file)
+        return (
+            content is not None
+            and all(word.encode() in content for word in self.has)
+            and not any(word.encode() in content for word in self.lacks)
+        )
+
+
+class Fix(tables.Table):
+    summary: str
+    scenario: str | None = None
+    #: Upstream commits that cure the same fault.
+    upstream: list[str] = []
+    #: Fixes that must be applied with this one.
+    needs: list[str] = []
+    #: Kernel modules to rebuild, as paths without .ko. A kernel fix with none needs a new kernel.
+    modules: list[str] = []
+    #: False if it is applied only with --with.
+    default: bool = True
+    #: Shown to whoever applies it.
+    warning: str | None = None
+
+
+class _SeriesTable(tables.Table):
+    component: str
+    bases: list[str] = []
+    markers: list[Marker]
+
+
+class _StackTable(tables.Table):
+    summary: str
+    licence: str
+    series: dict[str, _SeriesTable]
+    fixes: dict[str, Fix]
+
+
+@dataclass(frozen=True)
+class Patch:
+    path: Path
+    #: The base that this file is written for, or None if it serves them all.
+    base: str | None = None
+
+    @property
+    def name(self) -> str:
+        return self.path.name
+
+    @cached_property
+    def content(self) -> diff.Diff | edits.Edit:
+        return edits.load(self.path) if self.path.suffix == ".toml" else diff.load(self.path)
+
+    @property
+    def subject(self) -> str:
+        return self.content.message.strip().partition("\n")[0]
+
+    @property
+    def trailers(self) -> dict[str, str]:
+        last = self.content.message.strip().rpartition("\n\n")[2]
+        return dict(re.findall(r"^([A-Z][\w-]+): (.+)$", re.sub(r"\n\s+", " ", last), re.MULTILINE))
+
+    @property
+    def fix(self) -> str:
+        return self.trailers.get(FIX_TRAILER, "")
+
+
+@dataclass(frozen=True)
+class Series:
+    name: str
+    folder: Path
+    component: str
+    #: The first is the one that the shared files are written against. Anchored edits have none.
+    bases: tuple[str, ...]
+    markers: tuple[Marker, ...]
+    #: Patches to leave out, by the start of their file names.
+    without: tuple[str, ...] = ()
+
+    def fits(self, read: Reader) -> bool:
+        return all(marker.found(read) for marker in self.markers)
+
+    def _files(self, base: str | None) -> list[Patch]:
+        folder = self.folder / base if base else self.folder
+        found = (path for suffix in ("patch", "toml") for path in folder.glob(f"[0-9]*.{suffix}"))
+        return [Patch(path, base) for path in found if not path.name.startswith(self.without)]
+
+    def forms(self) -> list[list[Patch]]:
+        """Each patch in order, in all its forms: the shared one first, then the bases' own."""
+        files = [patch for base in (None, *self.bases) for patch in self._files(base)]
+        names = sorted({patch.name for patch in files})
+        return [[patch for patch in files if patch.name == name] for name in names]
+
+    def patches(self, base: str | None) -> list[Patch]:
+        """The series as one base takes it."""
+        by_name = {patch.name: patch for patch in (*self._files(None), *self._files(base))}
+        return [by_name[name] for name in sorted(by_name)]
+
+
+@dataclass(frozen=True)
+class Stack:
+    folder: Path
+    summary: str
+    licence: str
+    series: tuple[Series, ...]
+    fixes: dict[str, Fix]
+
+    @property
+    def name(self) -> str:
+        return self.folder.name
+
+
+def load(folder: Path) -> Stack:
+    table = tables.load(folder / "stack.toml", _StackTable)
+    series = tuple(
+        Series(f"{folder.name}/{name}", folder / name, s.component, (*s.bases,), (*s.markers,))
+        for name, s in table.series.items()
+    )
+    return Stack(folder, table.summary, table.licence, series, table.fixes)
+
+
+def all_stacks() -> dict[str, Stack]:
+    return {path.parent.name: load(path.parent) for path in sorted(ROOT.glob("*/stack.toml"))}
+
+
+def named(name: str) -> Stack:
+    return tables.pick("stack", name.rstrip("/"), all_stacks())
+
+
+def all_series() -> dict[str, Series]:
+    return {series.name: series for stack in all_stacks().values() for series in stack.series}
+
+
+def all_fixes() -> dict[str, Fix]:
+    return {name: fix for stack in all_stacks().values() for name, fix in stack.fixes.items()}

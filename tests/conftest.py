@@ -1,0 +1,49 @@
+import os
+from pathlib import Path
+
+import pytest
+from click.testing import CliRunner
+from hypothesis import settings
+
+from virtfix import runner, scenario
+from virtfix.cache import Cache, default_directory
+from virtfix.cli import cli
+from virtfix.rig import Rig
+from virtfix.selection import Selection
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def rig():
+    cache = Cache(Path(os.environ.get("VIRTFIX_CACHE") or default_directory()))
+    return Rig(cache, mirror=os.environ.get("VIRTFIX_MIRROR"))
+
+
+@pytest.fixture
+def virtfix():
+    """Runs the command in this process. A traceback fails the test."""
+    return lambda *words: CliRunner().invoke(cli, [*map(str, words)], catch_exceptions=False)
+
+
+@pytest.fixture
+def prove(rig, tmp_path):
+    """Runs a scenario as `virtfix prove` does, and asserts its claims.
+
+    Keywords are those of Selection. Claims about times are left to `virtfix prove` on a quiet
+    machine, since a test must not depend on speed.
+    """
+
+    def run(name, **selection):
+        chosen = scenario.named(name)
+        result = runner.prove(rig, chosen, Selection(**selection), tmp_path)
+        assert result.verdict != "error", result.reason
+        if result.skipped:
+            pytest.skip(result.reason)
+        counted = [claim for claim in result.claims if chosen.metrics[claim.metric].kind == "count"]
+        assert counted, "no claim about a count applies to this selection"
+        assert [claim for claim in counted if claim.verdict != "pass"] == []
+        return result
+
+    return run
