@@ -1,0 +1,151 @@
+"""Writes a plan into a user's tree: all of it, or nothing."""
+
+import os
+import shutil
+import signal
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from email.utils import parseaddr
+from pathlib import Path
+
+from virtfix import git, plan
+from virtfix.diff import Diff
+from virtfix.errors import InputError
+from virtfix.stack import Patch
+from virtfix.tree import Changes
+
+#: The committer, when git has no identity for the user.
+_FALLBACK_IDENTITY = ("virtfix", "virtfix@localhost")
+
+
+def refuse_uncommitted(root: Path) -> None:
+    status = ("--no-optional-locks", "status", "--porcelain", "--untracked-files=no", "--", ".")
+    if git.tracks(root) and (changed := git.text(root, *status).splitlines()):
+        more = f" and {len(changed) - 1} more" if changed[1:] else ""
+        raise InputError(
+            f"{root} has uncommitted changes ({changed[0][3:]}{more}). Commit or stash them first."
+        )
+
+
+def write(root: Path, steps: Sequence[plan.Step]) -> None:
+    """In a git checkout each step becomes a commit. Elsewhere the files are replaced."""
+    steps = [step for step in steps if step.changes]
+    for path in plan.merged(steps):
+        if not (root / path).resolve().is_relative_to(root.resolve()):
+            raise InputError(
+                f"{path} links to a place outside {root}. Replace the link with a copy."
+            )
+    if not steps:
+        return
+    if git.tracks(root):
+        commit = _commits(root, steps)
+        with _uninterrupted():
+            git.run(root, "merge", "--ff-only", "--quiet", commit)
+    else:
+        with _uninterrupted():
+            _replace_files(root, plan.merged(steps))
+
+
+@contextmanager
+def _uninterrupted() -> Iterator[None]:
+    before = signal.pthread_sigmask(
+        signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM, signal.SIGHUP}
+    )
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+def identity(root: Path) -> dict[str, str]:
+    """Environment that lets git commit even where the user has not said who they are."""
+    env = {}
+    for role in ("AUTHOR", "COMMITTER"):
+        try:
+            git.run(root, "var", f"GIT_{role}_IDENT")
+        except git.GitError:
+            env[f"GIT_{role}_NAME"], env[f"GIT_{role}_EMAIL"] = _FALLBACK_IDENTITY
+    return env
+
+
+def _author(patch: Patch) -> dict[str, str]:
+    if not isinstance(patch.content, Diff):
+        return {}
+    name, address = parseaddr(patch.content.author)
+    return {
+        "GIT_AUTHOR_NAME": name,
+        "GIT_AUTHOR_EMAIL": address,
+        "GIT_AUTHOR_DATE": patch.content.date,
+    }
+
+
+def _commits(root: Path, steps: Sequence[plan.Step]) -> str:
+    """Make the commits beside the branch, in an index of their own. Returns the last."""
+    head = git.text(root, "rev-parse", "HEAD")
+    top, prefix = (
+        Path(git.text(root, "rev-parse", "--show-toplevel")),
+        git.text(root, "rev-parse", "--show-prefix"),
+    )
+    with tempfile.TemporaryDirectory(prefix="virtfix-") as scratch:
+        env = {**identity(root), "GIT_INDEX_FILE": f"{scratch}/index"}
+        git.run(top, "read-tree", head, env=env)
+        for step in steps:
+            for path, content in step.changes.items():
+                _stage(top, prefix + path, content, env)
+            tree = git.text(top, "write-tree", env=env)
+            message = step.patch.content.message.strip().encode() + b"\n"
+            authored = {**env, **_author(step.patch)}
+            head = git.text(top, "commit-tree", tree, "-p", head, stdin=message, env=authored)
+    return head
+
+
+def _stage(top: Path, path: str, content: bytes | None, env: dict[str, str]) -> None:
+    if content is None:
+        git.run(top, "update-index", "--force-remove", "--", path, env=env)
+        return
+    # --path applies the checkout's line-end conversion, as `git add` would.
+    blob = git.text(top, "hash-object", "-w", "--stdin", f"--path={path}", stdin=content, env=env)
+    mode = "100755" if os.access(top / path, os.X_OK) else "100644"
+    git.run(top, "update-index", "--add", "--cacheinfo", mode, blob, path, env=env)
+
+
+def _replace_files(root: Path, changes: Changes) -> None:
+    """Write every file beside the tree's own first. Then only renames remain, which can be undone."""
+    moved: list[tuple[Path, Path]] = []
+    made: list[Path] = []
+
+    def move(source: Path, target: Path) -> None:
+        source.rename(target)
+        moved.append((source, target))
+
+    def swap_in(scratch: Path) -> None:
+        for index, (path, content) in enumerate(changes.items()):
+            if content is not None:
+                (scratch / f"new{index}").write_bytes(content)
+                with suppress(FileNotFoundError):
+                    shutil.copymode(root / path, scratch / f"new{index}")
+        for index, (path, content) in enumerate(changes.items()):
+            target = (root / path).resolve()
+            for folder in reversed([folder for folder in target.parents if not folder.exists()]):
+                folder.mkdir()
+                made.append(folder)
+            if target.is_file():
+                move(target, scratch / f"old{index}")
+            if content is not None:
+                move(scratch / f"new{index}", target)
+
+    try:
+        with tempfile.TemporaryDirectory(prefix=".virtfix-", dir=root) as scratch:
+            try:
+                swap_in(Path(scratch))
+            except OSError:
+                for source, target in reversed(moved):
+                    target.rename(source)
+                for folder in reversed(made):
+                    folder.rmdir()
+                raise
+    except OSError as error:
+        raise InputError(
+            f"Cannot change {root}: {error.strerror}. It is as it was. Check its permissions and space."
+        ) from error
