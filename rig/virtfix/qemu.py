@@ -31,6 +31,11 @@ _KERNEL_ARGS = (
     "nokaslr",
     "cryptomgr.notests",
     "init_on_alloc=0",
+    "rodata=off",
+    # Code that moves must be translated again, which makes every new process slow.
+    "norandmaps",
+    # An idle guest gathers entropy slowly, and daemons would wait for it.
+    "random.trust_cpu=on",
 )
 
 
@@ -113,7 +118,16 @@ def _hardware(rig: Rig, machine: Machine) -> list[str]:
     accel = "tcg,thread=multi" if rig.accel == "tcg" else rig.accel
     # -nodefaults leaves out the network card: a guest has no route to the host's network.
     args = ["-nodefaults", "-no-user-config", "-display", "none", "-action", "reboot=shutdown"]
-    args += ["-machine", "pc", "-accel", accel, "-cpu", machine.cpu_model, "-m", memory + hotplug]
+    args += [
+        "-machine",
+        "q35,sata=off,smbus=off",
+        "-accel",
+        accel,
+        "-cpu",
+        f"{machine.cpu_model},+rdrand",
+        "-m",
+        memory + hotplug,
+    ]
     args += ["-smp", f"{machine.cpus},maxcpus={machine.max_cpus or machine.cpus}"]
     if machine.shared_memory:
         args += ["-object", f"memory-backend-memfd,id=ram,size={memory},share=on"]
