@@ -31,7 +31,9 @@ def sources(source: Tree, modules: Sequence[str]) -> Tree:
         files[f"{folder}/Makefile"] = (source.read(f"{folder}/Makefile") or b"") + ending.encode()
 
     def needed(path: str) -> bool:
-        patched_header = path.startswith("include/") and path in source.changes
+        # A uapi header comes with the kernel's own of the same name, which it would hide.
+        twins = (path, path.replace("include/", "include/uapi/", 1))
+        patched_header = path.startswith("include/") and any(t in source.changes for t in twins)
         return patched_header or path.rpartition("/")[0] in folders
 
     return source.only(needed).changed(files)
