@@ -1,0 +1,75 @@
+#include "buffer.h"
+
+#include <err.h>
+#include <stdlib.h>
+
+#include "dma.h"
+#include "vioscsi_limits.h"
+
+#define PAGE VIOSCSI_PAGE_BYTES
+#define WORD sizeof(uint64_t)
+
+struct buffer *buffers_new(const struct buffer_shape *shape, unsigned count)
+{
+	size_t run = shape->run_pages;
+	size_t runs = (shape->page_offset + shape->bytes + run * PAGE - 1) / (run * PAGE);
+	struct dma dma = dma_alloc(count * runs * run * PAGE);
+	struct buffer *buffers = calloc(count, sizeof(*buffers));
+	struct ring_memory *pages = calloc(count * runs * run, sizeof(*pages));
+
+	if (!buffers || !pages)
+		err(1, "calloc");
+	/* Each run lies below the one before it, so none can follow on from another. */
+	for (size_t i = 0; i < count * runs * run; i++)
+		pages[i] = dma_at(&dma, ((count * runs - 1 - i / run) * run + i % run) * PAGE);
+	for (unsigned i = 0; i < count; i++)
+		buffers[i] = (struct buffer){*shape, pages + i * runs * run};
+	return buffers;
+}
+
+unsigned buffer_ranges(const struct buffer *buffer, size_t start, size_t bytes,
+		       struct ring_element *ranges)
+{
+	size_t at = buffer->shape.page_offset + start, end = at + bytes;
+	unsigned count = 0;
+
+	while (at < end) {
+		size_t room = PAGE - at % PAGE, length = room < end - at ? room : end - at;
+
+		ranges[count++] = (struct ring_element){
+			.addr = buffer->pages[at / PAGE].addr + at % PAGE, .len = (uint32_t)length};
+		at += length;
+	}
+	return count;
+}
+
+static uint64_t *word_at(const struct buffer *buffer, size_t offset)
+{
+	size_t at = buffer->shape.page_offset + offset;
+
+	return (uint64_t *)((char *)buffer->pages[at / PAGE].host + at % PAGE);
+}
+
+static uint64_t pattern(uint64_t first, size_t offset)
+{
+	return (first + offset / WORD) * 0x9e3779b97f4a7c15; /* odd, so no two words are equal */
+}
+
+void buffer_fill(const struct buffer *buffer, uint64_t first, size_t stride)
+{
+	size_t last = buffer->shape.bytes - WORD;
+
+	for (size_t offset = 0; offset < last; offset += stride)
+		*word_at(buffer, offset) = pattern(first, offset);
+	*word_at(buffer, last) = pattern(first, last);
+}
+
+bool buffer_matches(const struct buffer *buffer, uint64_t first, size_t stride)
+{
+	size_t last = buffer->shape.bytes - WORD;
+
+	for (size_t offset = 0; offset < last; offset += stride)
+		if (*word_at(buffer, offset) != pattern(first, offset))
+			return false;
+	return *word_at(buffer, last) == pattern(first, last);
+}

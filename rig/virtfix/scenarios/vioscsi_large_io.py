@@ -1,0 +1,166 @@
+"""vioscsi's transfer limits on real devices. Windows does not run here: a Linux program stands in."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import cast, get_args
+
+from virtfix import backend
+from virtfix.backend import Overlong
+from virtfix.errors import RigError
+from virtfix.guest import Guest
+from virtfix.machine import Machine
+from virtfix.results import Value
+from virtfix.rig import Recipe
+from virtfix.scenario import Case, Metric, Scenario, Trial, Variant
+from virtfix.scsidevice import ScsiDevice
+from virtfix.vioscsi import initiator
+from virtfix.vioscsi.limits import Settings
+
+_LARGEST_REQUEST_KIB = 16 << 10
+_PACKED_FEATURE = 1 << 34
+_QEMU: dict[str, Value] = {"device": "qemu", "latency_us": 0}
+
+_HEADLINE = Case(
+    "backend",
+    {
+        "device": "backend",
+        "ring_size": 128,
+        "max_sectors": 0xFFFF,
+        "indirect": True,
+        "packed": False,
+        "overlong": "accept",
+        "latency_us": 200,
+        "physical_breaks": 0,  # not set
+        "dump": False,
+        "request_kib": 2048,
+        "page_offset": 512,
+        "run_pages": 1,
+        "milliseconds": 1000,
+    },
+)
+
+
+def _counted(name: str, params: Mapping[str, Value]) -> Case:
+    """A case whose claims are all about counts, and so needs little time."""
+    return Case(name, {"milliseconds": 100, **params})
+
+
+_CASES = (
+    _HEADLINE,
+    Case("no-latency", {"latency_us": 0}),
+    Case("qemu-1024", {**_QEMU, "ring_size": 1024}),
+    Case("qemu-256", {**_QEMU, "ring_size": 256}),
+    _counted("off-by-one", {**_QEMU, "ring_size": 1024, "request_kib": 4096}),
+    _counted("max-sectors", {"max_sectors": 512}),
+    _counted("overlong-fails", {"overlong": "fail"}),
+    _counted("overlong-unwritten", {"overlong": "unwritten"}),
+    _counted("neighbours", {"run_pages": 16}),
+    _counted("packed", {"packed": True}),
+    _counted("direct", {**_QEMU, "ring_size": 64, "indirect": False, "max_sectors": 2}),
+    _counted(
+        "direct-raised",
+        {**_QEMU, "ring_size": 64, "indirect": False, "max_sectors": 2, "physical_breaks": 512},
+    ),
+    _counted("dump", {**_QEMU, "ring_size": 16, "dump": True}),
+)
+
+
+def _device(params: Mapping[str, Value], programs: Path) -> ScsiDevice:
+    ours = params["device"] == "backend"
+    return ScsiDevice(
+        backend=programs if ours else None,
+        ring_size=int(params["ring_size"]),
+        max_sectors=int(params["max_sectors"]),
+        indirect=bool(params["indirect"]),
+        packed=bool(params["packed"]),
+        overlong=cast(Overlong, params["overlong"]),
+        latency_us=int(params["latency_us"]),
+        serial=ours,
+        size_mib=initiator.EXTENTS * _LARGEST_REQUEST_KIB >> 10,
+    )
+
+
+def _machine(trial: Trial) -> Machine:
+    """One guest has the devices of all the cases, so that one boot serves them."""
+    programs = backend.build(trial.rig)
+    wanted = _device(trial.params, programs)
+    usual = dict.fromkeys(_device({**_HEADLINE.params, **c.params}, programs) for c in _CASES)
+    return Machine(
+        trial.kernel(),
+        cpus=1,
+        shared_memory=True,
+        devices=tuple(usual) if wanted in usual else (wanted,),
+        programs=(initiator.build(trial.rig),),
+    )
+
+
+def _measure(trial: Trial, guest: Guest) -> Mapping[str, float]:
+    device, options = _device(trial.params, backend.build(trial.rig)), trial.variant.options
+    settings = Settings(
+        dump=bool(trial.params["dump"]),
+        physical_breaks=trial.integer("physical_breaks") or None,
+        long_chains=bool(options["long_chains"]),
+    )
+    report = initiator.run(
+        guest,
+        guest.handle(device),
+        str(options["policy"]),
+        settings,
+        request_kib=trial.integer("request_kib"),
+        milliseconds=trial.integer("milliseconds"),
+        page_offset=trial.integer("page_offset"),
+        run_pages=trial.integer("run_pages"),
+    )
+    (trial.out / "initiator.json").write_text(report.model_dump_json(indent=2))
+    packed = bool(report.features & _PACKED_FEATURE)
+    found = (report.queue_size, report.max_sectors, report.indirect, packed)
+    if found != (device.ring_size, device.max_sectors, device.indirect, device.packed):
+        raise RigError(f"The initiator found another device than {device}.", guest.command_log)
+    return {name: getattr(report, name) for name in _METRICS}
+
+
+def _variant(name: str, summary: str, policy: str, long_chains: bool = False) -> Variant:
+    options: dict[str, Value] = {"policy": policy, "long_chains": long_chains}
+    return Variant(name, summary, (Recipe("linux-5.10"),), options)
+
+
+_METRICS = {
+    "throughput_mib_s": Metric("MiB/s", "higher", "time"),
+    "commands_per_mib": Metric("ratio", "lower"),
+    "chain_violations": Metric("commands", "lower"),
+    "corrupt_ios": Metric("requests", "lower"),
+    "failed_ios": Metric("requests", "lower"),
+    "short_lists": Metric("commands", "lower"),
+    "max_sectors_violations": Metric("commands", "lower"),
+}
+
+SCENARIO = Scenario(
+    name="vioscsi-large-io",
+    summary="vioscsi's limits module and models of upstream's, run by a Linux program, not Windows",
+    variants=(
+        *(
+            _variant(tag, f"A model of upstream's limits at {tag}, not the Windows driver", tag)
+            for tag in ("mm195", "mm237", "mm322")
+        ),
+        _variant("patched", "Our limits module, in a Linux initiator", "patched"),
+        _variant("patched-long", "Our limits module with the long-chain opt-in", "patched", True),
+    ),
+    pair=("mm322", "patched"),
+    cases=_CASES,
+    metrics=_METRICS,
+    machine=_machine,
+    measure=_measure,
+    allowed={
+        "device": ("backend", "qemu"),
+        "overlong": get_args(Overlong),
+        "ring_size": tuple(1 << power for power in range(2, 11)),
+        "max_sectors": range(1 << 32),
+        "latency_us": range(100_001),
+        "physical_breaks": range(1 << 32),
+        "request_kib": range(1, _LARGEST_REQUEST_KIB + 1),
+        "page_offset": tuple(range(0, 4096, 512)),
+        "run_pages": range(1, 513),
+        "milliseconds": range(120_001),
+    },
+    shares_boots=True,
+)
