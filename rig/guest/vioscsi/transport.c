@@ -1,153 +1,17 @@
 #include "transport.h"
 
 #include <err.h>
-#include <errno.h>
-#include <fcntl.h>
-#include <linux/pci_regs.h>
 #include <linux/virtio_config.h>
-#include <linux/virtio_pci.h>
 #include <linux/virtio_scsi.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
-#include <sys/mman.h>
-#include <unistd.h>
 
 #include "dma.h"
-
-#define REQUEST_QUEUE 2 /* after the control and event queues */
-#define COMMON_QUEUE_MAX_BUF_ELEMENTS 0x40 /* provisional: the offset is not assigned */
-#define MAX_CAPABILITIES 48
-#define BIT(n) (1ull << (n))
-
-struct region {
-	volatile void *base;
-	uint32_t length;
-	uint32_t multiplier; /* of the notification region */
-};
-
-static volatile struct virtio_pci_common_cfg *common;
-
-static int open_attribute(const char *address, const char *name, int flags)
-{
-	char path[256];
-	int fd;
-
-	snprintf(path, sizeof(path), "/sys/bus/pci/devices/%s/%s", address, name);
-	fd = open(path, flags);
-	if (fd < 0 && (errno != ENOENT || strcmp(name, "driver/unbind")))
-		err(1, "%s", path);
-	return fd;
-}
-
-static void write_attribute(int fd, const void *data, size_t bytes, off_t offset)
-{
-	if (pwrite(fd, data, bytes, offset) != (ssize_t)bytes)
-		err(1, "cannot take the device from the kernel");
-}
-
-/* Leaves the configuration space in `config`. */
-static void claim(const char *address, uint8_t config[PCI_CFG_SPACE_SIZE])
-{
-	uint16_t id, command = PCI_COMMAND_MEMORY | PCI_COMMAND_MASTER | PCI_COMMAND_INTX_DISABLE;
-	int fd = open_attribute(address, "config", O_RDWR), unbind;
-
-	if (pread(fd, config, PCI_CFG_SPACE_SIZE, 0) != PCI_CFG_SPACE_SIZE)
-		errx(1, "cannot read the configuration of %s; run as root", address);
-	memcpy(&id, config + PCI_DEVICE_ID, sizeof(id));
-	if (memcmp(config + PCI_VENDOR_ID, "\xf4\x1a", 2) || (id != 0x1004 && id != 0x1048))
-		errx(1, "%s is not a virtio-scsi device", address);
-	if ((unbind = open_attribute(address, "driver/unbind", O_WRONLY)) >= 0) {
-		write_attribute(unbind, address, strlen(address), 0);
-		close(unbind);
-	}
-	write_attribute(fd, &command, sizeof(command), PCI_COMMAND);
-	close(fd);
-}
-
-static struct region map_region(const char *address, const uint8_t *config, uint8_t type)
-{
-	struct virtio_pci_notify_cap found;
-	size_t at = config[PCI_CAPABILITY_LIST];
-
-	for (int i = 0; at && at + sizeof(found) <= PCI_CFG_SPACE_SIZE && i < MAX_CAPABILITIES; i++) {
-		memcpy(&found, config + at, sizeof(found));
-		if (found.cap.cap_vndr == PCI_CAP_ID_VNDR && found.cap.cfg_type == type) {
-			char name[16], *bar;
-			int fd;
-
-			snprintf(name, sizeof(name), "resource%u", found.cap.bar);
-			fd = open_attribute(address, name, O_RDWR);
-			bar = mmap(NULL, (size_t)found.cap.offset + found.cap.length,
-				   PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
-			if (bar == MAP_FAILED)
-				err(1, "cannot map %s of %s", name, address);
-			close(fd);
-			return (struct region){bar + found.cap.offset, found.cap.length,
-					       found.notify_off_multiplier};
-		}
-		at = found.cap.cap_next;
-	}
-	errx(1, "%s has no virtio 1.x capability of type %u", address, type);
-}
-
-static void reset(void)
-{
-	common->device_status = 0;
-	while (common->device_status)
-		usleep(1000);
-}
-
-static uint64_t agree_features(uint64_t wanted)
-{
-	uint64_t features = 0;
-
-	common->device_status = VIRTIO_CONFIG_S_ACKNOWLEDGE | VIRTIO_CONFIG_S_DRIVER;
-	for (unsigned half = 0; half < 2; half++) {
-		uint32_t bits;
-
-		common->device_feature_select = half;
-		bits = common->device_feature & (uint32_t)(wanted >> 32 * half);
-		common->guest_feature_select = half;
-		common->guest_feature = bits;
-		features |= (uint64_t)bits << 32 * half;
-	}
-	common->device_status |= VIRTIO_CONFIG_S_FEATURES_OK;
-	if (!(common->device_status & VIRTIO_CONFIG_S_FEATURES_OK))
-		errx(1, "the device refused features %#llx", (unsigned long long)features);
-	return features;
-}
-
-/* Sets up the selected queue, in a block of its own. */
-static struct ring *make_ring(uint64_t features, struct ring_memory memory)
-{
-	struct ring_config config = {common->queue_size, features & BIT(RING_F_PACKED),
-				     features & BIT(RING_F_EVENT_IDX)};
-	struct ring *ring = ring_new(&config, memory);
-	struct ring_areas areas;
-
-	if (!ring)
-		err(1, "cannot make a ring of %u entries", config.size);
-	ring_suppress_interrupts(ring);
-	areas = ring_areas(ring);
-	common->queue_desc_lo = (uint32_t)areas.desc.addr;
-	common->queue_desc_hi = (uint32_t)(areas.desc.addr >> 32);
-	common->queue_avail_lo = (uint32_t)areas.driver.addr;
-	common->queue_avail_hi = (uint32_t)(areas.driver.addr >> 32);
-	common->queue_used_lo = (uint32_t)areas.device.addr;
-	common->queue_used_hi = (uint32_t)(areas.device.addr >> 32);
-	common->queue_enable = 1;
-	return ring;
-}
+#include "pci.h"
 
 /* Of the selected queue. */
-static uint32_t read_max_buf_elements(const struct region *region)
+static uint32_t read_max_buf_elements(const struct pci_registers *registers)
 {
-	volatile uint32_t *words = region->base;
-	uint32_t limit = 0;
+	uint32_t limit = registers->max_buf_elements ? *registers->max_buf_elements : 0;
 
-	if (region->length >= COMMON_QUEUE_MAX_BUF_ELEMENTS + sizeof(limit))
-		limit = words[COMMON_QUEUE_MAX_BUF_ELEMENTS / sizeof(limit)];
 	if (!limit)
 		errx(1, "the device offers a limit on a buffer's elements, but gives none");
 	return limit;
@@ -156,29 +20,21 @@ static uint32_t read_max_buf_elements(const struct region *region)
 struct transport transport_open(const char *address, bool negotiate)
 {
 	struct dma rings = dma_alloc((REQUEST_QUEUE + 1) * DMA_BLOCK_BYTES);
-	uint8_t config[PCI_CFG_SPACE_SIZE];
+	struct pci_registers registers = pci_open(address);
+	volatile struct virtio_pci_common_cfg *common = registers.common;
+	volatile uint32_t *scsi = registers.scsi;
 	struct transport transport = {0};
-	struct region shared, notify;
-	volatile uint32_t *scsi;
 
-	claim(address, config);
-	shared = map_region(address, config, VIRTIO_PCI_CAP_COMMON_CFG);
-	notify = map_region(address, config, VIRTIO_PCI_CAP_NOTIFY_CFG);
-	scsi = map_region(address, config, VIRTIO_PCI_CAP_DEVICE_CFG).base;
-	common = shared.base;
-	reset();
-	atexit(reset); /* before the kernel reuses our memory */
-
-	transport.features = agree_features(BIT(RING_F_VERSION_1) | BIT(RING_F_PACKED) |
-					    BIT(RING_F_INDIRECT_DESC) | BIT(RING_F_EVENT_IDX) |
-					    (negotiate ? BIT(RING_F_MAX_BUF_ELEMENTS) : 0));
+	transport.features = pci_agree_features(BIT(RING_F_VERSION_1) | BIT(RING_F_PACKED) |
+						BIT(RING_F_INDIRECT_DESC) | BIT(RING_F_EVENT_IDX) |
+						(negotiate ? BIT(RING_F_MAX_BUF_ELEMENTS) : 0));
 	for (uint16_t queue = 0; queue <= REQUEST_QUEUE; queue++) {
 		common->queue_select = queue;
 		ring_free(transport.ring); /* only the last of them is ever used */
-		transport.ring = make_ring(transport.features, dma_at(&rings, queue * DMA_BLOCK_BYTES));
+		transport.ring = pci_enable_queue(transport.features,
+						  dma_at(&rings, queue * DMA_BLOCK_BYTES));
 	}
-	transport.doorbell = (volatile uint16_t *)notify.base +
-			     common->queue_notify_off * notify.multiplier / sizeof(uint16_t);
+	transport.doorbell = pci_doorbell();
 	transport.device = (VIOSCSI_DEVICE){
 		.queue_size = common->queue_size,
 		.seg_max = scsi[offsetof(struct virtio_scsi_config, seg_max) / sizeof(*scsi)],
@@ -186,7 +42,7 @@ struct transport transport_open(const char *address, bool negotiate)
 		.indirect = !!(transport.features & BIT(RING_F_INDIRECT_DESC)),
 	};
 	if (transport.features & BIT(RING_F_MAX_BUF_ELEMENTS))
-		transport.device.max_buf_elements = read_max_buf_elements(&shared);
+		transport.device.max_buf_elements = read_max_buf_elements(&registers);
 	common->device_status |= VIRTIO_CONFIG_S_DRIVER_OK;
 	return transport;
 }
