@@ -147,3 +147,10 @@ def unpack(debs: Iterable[Path], root: Path, log: Path) -> None:
             process.run(["cp", "-al", "--remove-destination", f"{top}/.", merged], log)
             shutil.rmtree(top)
         top.symlink_to(f"usr/{name}")
+
+
+def package_list(path: Path) -> list[str]:
+    """One Debian package a line, with # comments."""
+    return [
+        word for line in path.read_text().splitlines() for word in line.partition("#")[0].split()
+    ]

@@ -5,8 +5,8 @@ import shlex
 import socket
 import subprocess
 import time
-from collections.abc import Mapping
 from base64 import b64encode
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar, cast

@@ -84,6 +84,10 @@ class ScenarioResult(Record):
     def variant(self, name: str) -> VariantResult | None:
         return next((variant for variant in self.variants if variant.name == name), None)
 
+    def boots(self, variant: str, case: str) -> int:
+        record = found.case(case) if (found := self.variant(variant)) else None
+        return len(record.artifacts) if record else 0
+
 
 class BaseResult(Record):
     version: str

@@ -107,7 +107,7 @@ def _with_fixes(source: tree.Tree, recipe: Recipe) -> tree.Tree:
             steps = plan.for_tree(series, source.read, wanted)
         else:
             raise InputError(
-                f"{series.name} has no {', '.join(sorted(wanted))} for {recipe.tree or recipe.base}. "
+                f"{series.name} does not fit {recipe.tree or recipe.base}. "
                 f"It is written for {', '.join(series.bases) or 'another kind of tree'}: "
                 "choose another --base, --tree or --variant."
             )

@@ -18,10 +18,8 @@ _SCRIPTS = ("guest-init", "guest-shell")
 
 
 def root(rig: Rig, extra_packages: tuple[str, ...] = ()) -> Path:
-    lines = (
-        line for path in GUEST.glob("packages/*.txt") for line in path.read_text().splitlines()
-    )
-    packages = sorted({*(line for line in lines if line and line[0] != "#"), *extra_packages})
+    usual = (name for path in GUEST.glob("packages/*.txt") for name in archive.package_list(path))
+    packages = sorted({*usual, *extra_packages})
 
     def build(folder: Path, log: Path) -> None:
         top = folder / "root"

@@ -1,12 +1,13 @@
 """Runs a scenario: builds each variant, boots it, collects samples, and has them judged."""
 
 import math
+import shutil
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
-from virtfix import bases, claims, progress, qemu, results
+from virtfix import bases, claims, progress, results
 from virtfix.errors import RigError
 from virtfix.guest import Guest
 from virtfix.results import ScenarioResult, VariantResult, Verdict
@@ -26,14 +27,9 @@ def prove(
         result.skipped, result.reason = True, reason
         return result
     try:
-        # Everything is built first: a patch that does not fit is found early, and no build
-        # comes between two timings.
-        for variant in variants:
-            for case in _cases_for(variant, cases):
-                scenario.machine(Trial(rig, variant, case.params, out))
+        build(rig, scenario, variants, cases, out)
         for _ in range(boots):
-            for variant in variants:
-                sample(rig, scenario, variant, cases, result, out)
+            sample(rig, scenario, variants, cases, result, out)
         scenario.finish(rig, out / scenario.name)
         claims.judge(result, claims.load(scenario.name), scenario.cases[0].name)
     except RigError as error:
@@ -42,35 +38,45 @@ def prove(
     return result
 
 
-def _cases_for(variant: Variant, cases: Sequence[Case]) -> list[Case]:
-    return [case for case in cases if not case.variants or variant.name in case.variants]
+def _trials(variants: Sequence[Variant], cases: Sequence[Case]) -> list[tuple[Variant, Case]]:
+    return [(v, c) for v in variants for c in cases if not c.variants or v.name in c.variants]
+
+
+def build(
+    rig: Rig, scenario: Scenario, variants: Sequence[Variant], cases: Sequence[Case], out: Path
+) -> list[dict[str, str]]:
+    """Build everything first, so that a patch that does not fit is found early and no build
+    comes between two timings. Returns the build ids of each trial."""
+    trials = [Trial(rig, variant, case.params, out) for variant, case in _trials(variants, cases)]
+    for trial in trials:
+        scenario.machine(trial)
+    return [trial.builds for trial in trials]
 
 
 def sample(
     rig: Rig,
     scenario: Scenario,
-    variant: Variant,
+    variants: Sequence[Variant],
     cases: Sequence[Case],
     result: ScenarioResult,
     out: Path,
 ) -> None:
-    """Add one sample of each case to the result. Files go to out/SCENARIO/VARIANT/CASE/N."""
+    """Add one sample of each variant and case. Files go to out/SCENARIO/VARIANT/CASE/N."""
     guest: Guest | None = None
     with ExitStack() as running:
-        for case in _cases_for(variant, cases):
-            record = result.variant(variant.name)
-            earlier = record.case(case.name) if record else None
-            number = 1 + (len(earlier.artifacts) if earlier else 0)
-            folder = Path(scenario.name, variant.name, case.name, str(number))
+        for variant, case in _trials(variants, cases):
+            folder = Path(scenario.name, variant.name, case.name)
+            folder /= str(result.boots(variant.name, case.name) + 1)
             trial = Trial(rig, variant, case.params, out / folder)
-            trial.out.mkdir(parents=True, exist_ok=True)
+            shutil.rmtree(trial.out, ignore_errors=True)
+            trial.out.mkdir(parents=True)
             with progress.step(f"{scenario.name}: {variant.name}, {case.name}"):
                 machine = scenario.machine(trial)
                 if not (guest and scenario.shares_boots and guest.machine == machine):
                     running.close()
-                    guest = running.enter_context(qemu.boot(rig, machine, trial.out))
+                    guest = running.enter_context(scenario.boot(rig, machine, trial.out))
                 values = _measure(scenario, trial, guest)
-            record = record or _add_variant(result, variant)
+            record = result.variant(variant.name) or _add_variant(result, variant)
             record.builds.update(trial.builds)
             _add_sample(record, scenario, case, values, folder)
 

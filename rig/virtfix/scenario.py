@@ -3,11 +3,12 @@
 import importlib
 import pkgutil
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from virtfix import elf, kernel, ovsbuild, scenarios, tables
+from virtfix import elf, kernel, ovsbuild, qemu, scenarios, tables
 from virtfix.guest import Guest
 from virtfix.machine import Machine
 from virtfix.results import Value
@@ -86,7 +87,7 @@ class Scenario:
     measure: Callable[[Trial, Guest], Mapping[str, float]]
     #: The values that --set may give a parameter. Any other number must only not be negative.
     allowed: Mapping[str, range | tuple[Value, ...]] = field(default_factory=dict)
-    #: Whether `measure` leaves the guest fit for the next case that asks for an equal machine.
+    #: Whether `measure` leaves the guest fit for the next trial that asks for an equal machine.
     shares_boots: bool = False
     #: Whether a bare `virtfix prove` leaves it out.
     supporting: bool = False
@@ -94,6 +95,7 @@ class Scenario:
     skip: Callable[[Rig], str | None] = lambda rig: None
     #: Makes what needs all the trials, such as a difference of two profiles, in the given folder.
     finish: Callable[[Rig, Path], None] = lambda rig, out: None
+    boot: Callable[[Rig, Machine, Path], AbstractContextManager[Guest]] = qemu.boot
 
     def variant(self, name: str) -> Variant:
         known = {variant.name: variant for variant in self.variants}

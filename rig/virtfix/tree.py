@@ -78,7 +78,7 @@ class Tree:
                     shutil.copymode(source, copy)
 
     def sync(self, target: Path) -> None:
-        """Bring a copy up to date. Files that already match keep their times, so make skips them."""
+        """Bring a copy up to date. Files that match keep their times, so make skips them."""
         manifest = target.with_suffix(".json")
         if manifest.exists():
             before = json.loads(manifest.read_bytes())

@@ -1,0 +1,22 @@
+import sys
+
+import click
+
+from virtfix import host, options
+from virtfix.errors import Status
+from virtfix.rig import Rig
+
+
+@click.command("doctor")
+@options.with_rig
+def command(rig: Rig) -> None:
+    """Say what this machine lacks, and how to get it. Exits with 1 if `prove` cannot run."""
+    needs = list(host.needs(rig))
+    for need in needs:
+        if need.remedy is None:
+            click.echo(f"{click.style('ok      ', fg='green')} {need.what}")
+        else:
+            word, colour = ("missing ", "red") if need.essential else ("optional", "yellow")
+            click.echo(f"{click.style(word, fg=colour)} {need.what}\n         {need.remedy}")
+    if any(need.remedy and need.essential for need in needs):
+        sys.exit(int(Status.FAILED))
