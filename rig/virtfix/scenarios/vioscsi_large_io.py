@@ -1,4 +1,4 @@
-"""vioscsi's transfer limits on real devices. Windows does not run here: a Linux program stands in."""
+"""vioscsi's transfer limits on real devices, with a Linux program in place of Windows."""
 
 from collections.abc import Mapping
 from pathlib import Path
