@@ -1,0 +1,59 @@
+"""The negotiated limit on a buffer's elements in a guest: its builds, its disks, and a probe."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from virtfix import programs, scsiguest
+from virtfix.guest import Guest
+from virtfix.rig import Recipe, Rig
+from virtfix.scsidevice import ScsiHost
+
+INDIRECT = 1 << 28
+VERSION_1 = 1 << 32
+PACKED = 1 << 34
+RING_RESET = 1 << 40
+#: Provisional: the bit is not assigned.
+MAX_BUF_ELEMENTS = 1 << 44
+
+#: The fix is to built-in code, so both kernels are built from source, with one configuration.
+OLD_DRIVER = Recipe("linux-5.10", from_source=True)
+NEW_DRIVER = Recipe("linux-5.10", ("max-buf-elements",), from_source=True)
+NEW_QEMU = Recipe("qemu-7.2", ("max-buf-elements-qemu",))
+#: For `Machine.kernel_args`, so that one guest can hold many devices and use them in turn.
+NO_SCAN = "scsi_mod.scan=manual"
+
+_PROBE = "limit-probe"
+_PROBE_SOURCES = (
+    "rig/guest/limit-probe.c",
+    *(f"rig/guest/vioscsi/{name}" for name in ("dma.c", "dma.h", "pci.c", "pci.h")),
+    *(f"rig/ring/{name}" for name in ("ring.c", "ring.h", "ring_layout.h")),
+)
+
+
+@contextmanager
+def disk_on(guest: Guest, host: ScsiHost) -> Iterator[scsiguest.Disk]:
+    """The device's first disk, known to Linux for the length of the block. Needs NO_SCAN."""
+    guest.modprobe("virtio_scsi")
+    folder = f"/sys/bus/pci/devices/{host.pci_address(guest)}/"
+    (scan,) = guest.run("find", folder, "-name", "scan").stdout.split()
+    guest.put(scan, "0 0 0")
+    (disk,) = scsiguest.disks(guest)
+    yield disk
+    guest.put(f"/sys/block/{disk.name}/device/delete", "1")
+
+
+def features(disk: scsiguest.Disk) -> int:
+    """Those that Linux negotiated with the disk's device."""
+    bits = disk.guest.read(f"/sys/bus/virtio/devices/{disk.virtio_device()}/features")
+    return int(bits[::-1], 2)
+
+
+def build_probe(rig: Rig) -> Path:
+    """For `Machine.programs`."""
+    return programs.build(rig, _PROBE, _PROBE_SOURCES)
+
+
+def probe(guest: Guest, host: ScsiHost, steps: str) -> list[str]:
+    """Take the device from Linux and run the steps that rig/guest/limit-probe.c describes."""
+    return guest.run(_PROBE, host.pci_address(guest), *steps.split()).stdout.split()
