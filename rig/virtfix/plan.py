@@ -4,17 +4,23 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 
-from virtfix import tables
+from virtfix import hunks, tables
 from virtfix.diff import Diff
 from virtfix.errors import Conflict
 from virtfix.stack import Fix, Patch, Series
 from virtfix.tree import Changes, Reader, overlay
 
+#: A diff that adds this many lines is known by them, even after the code around it has changed.
+_TELLING_LINES = 5
+
 
 class State(StrEnum):
     APPLIES = "applies"
     PRESENT = "present"
+    #: The tree has upstream's form of it.
+    UPSTREAM = "upstream"
     NOT_APPLICABLE = "not-applicable"
+    CONFLICTS = "conflicts"
 
 
 @dataclass(frozen=True)
@@ -22,6 +28,8 @@ class Step:
     patch: Patch
     state: State
     changes: Changes = field(default_factory=dict)
+    #: Where it conflicts, or what was left out of it.
+    note: str = ""
 
 
 def select(
@@ -49,53 +57,107 @@ def for_base(series: Series, read: Reader, fixes: Collection[str], base: str) ->
     steps: list[Step] = []
     for patch in series.patches(base):
         if patch.fix in fixes:
-            steps.append(_step(series, [patch], overlay(read, merged(steps)), optional=False))
+            steps.append(_attempt(patch, overlay(read, merged(steps))))
+            _refuse_conflicts(series, steps)
     return steps
 
 
 def for_tree(series: Series, read: Reader, fixes: Collection[str]) -> list[Step]:
     """The plan for any tree. Each patch is taken in the first of its forms that fits."""
-    all_forms = series.forms()
-    present = _already_there(all_forms, read)
-    steps: list[Step] = []
-    for forms in all_forms:
-        first = forms[0]
-        if first.fix not in fixes:
-            continue
-        if first.name in present:
-            steps.append(Step(present[first.name], State.PRESENT))
-        else:
-            current = overlay(read, merged(steps))
-            steps.append(_step(series, forms, current, optional=first.base is not None))
+    steps = Survey(series, read).steps(fixes)
+    _refuse_conflicts(series, steps)
     return steps
 
 
-def _step(series: Series, forms: Sequence[Patch], read: Reader, optional: bool) -> Step:
-    conflicts = []
-    for patch in forms:
-        try:
-            changes = patch.content.apply(read)
-        except Conflict as conflict:
-            conflicts.append(str(conflict))
-        else:
-            return Step(patch, State.APPLIES if changes else State.PRESENT, changes)
-    if optional:
-        return Step(forms[0], State.NOT_APPLICABLE)
-    raise Conflict(f"{series.name}/{forms[0].name} does not apply: {min(conflicts, key=len)}")
+def _refuse_conflicts(series: Series, steps: Iterable[Step]) -> None:
+    for step in steps:
+        if step.state is State.CONFLICTS:
+            raise Conflict(f"{series.name}/{step.patch.name} does not apply: {step.note}")
 
 
-def _already_there(all_forms: Sequence[Sequence[Patch]], read: Reader) -> dict[str, Patch]:
-    """Take the diffs off from the last to the first, since a later one can hide an earlier one."""
-    present = {}
-    undone: dict[str, bytes | None] = {}
-    for forms in reversed(all_forms):
-        for patch in forms:
-            if not isinstance(patch.content, Diff):
-                continue
+class Survey:
+    """What a tree already has of a series, and what the rest would do to it."""
+
+    def __init__(self, series: Series, read: Reader) -> None:
+        self.series = series
+        self._read = read
+        self._forms = series.forms()
+        self.present: dict[str, Patch] = {}
+        #: The changes that take our diffs off the tree again.
+        self.undone: dict[str, bytes | None] = {}
+        # From the last to the first, since a later diff can hide an earlier one.
+        for forms in reversed(self._forms):
+            self._take_off(forms)
+
+    def _take_off(self, forms: Sequence[Patch]) -> None:
+        read = overlay(self._read, self.undone)
+        diffs = [
+            (p, hunks.without(d, [hunks.NEWS])) for p in forms if isinstance(d := p.content, Diff)
+        ]
+        likely = [(patch, diff) for patch, diff in diffs if hunks.has_added_lines(diff, read)]
+        for patch, diff in likely:
             try:
-                undone |= patch.content.apply(overlay(read, undone), reverse=True)
+                self.undone |= diff.apply(read, reverse=True)
             except Conflict:
                 continue
-            present[patch.name] = patch
-            break
-    return present
+            self.present[patch.name] = patch
+            return
+        for patch, diff in likely:
+            telling = sum(map(len, hunks.added_lines(diff).values())) >= _TELLING_LINES
+            if telling and _choose(forms, read).state is State.CONFLICTS:
+                self.present[patch.name] = patch
+                return
+
+    def steps(self, fixes: Collection[str]) -> list[Step]:
+        """A step for each patch of these fixes. One that conflicts changes nothing."""
+        steps: list[Step] = []
+        for forms in self._forms:
+            if forms[0].fix in fixes:
+                steps.append(self._step(forms, overlay(self._read, merged(steps))))
+        return steps
+
+    def _step(self, forms: Sequence[Patch], current: Reader) -> Step:
+        first, read = forms[0], self._read
+        if first.name in self.present:
+            return Step(self.present[first.name], State.PRESENT)
+        fix = self.series.fixes.get(first.fix) or Fix(summary="")
+        ours = any(marker.found(read) for marker in fix.ours)
+        if not ours and not all(marker.found(read) for marker in fix.affects):
+            return Step(first, State.NOT_APPLICABLE)
+        if (
+            not ours
+            and set(first.equivalents) & set(fix.upstream)
+            and not any(patch.fix == first.fix for patch in self.present.values())
+            and fix.in_upstream_form(read)
+        ):
+            return Step(first, State.UPSTREAM)
+        step = _choose(forms, current)
+        only_for_one_base = step.state is State.CONFLICTS and first.base is not None
+        # An edit whose `when` does not hold has nothing to do, but that does not show it is there.
+        idle = step.state is State.PRESENT and bool(fix.ours) and not ours
+        return Step(first, State.NOT_APPLICABLE) if only_for_one_base or idle else step
+
+
+def _attempt(patch: Patch, read: Reader, *, news: bool = True) -> Step:
+    content = patch.content
+    if isinstance(content, Diff) and not news:
+        content = hunks.without(content, [hunks.NEWS])
+    try:
+        changes = content.apply(read)
+    except Conflict as conflict:
+        return Step(patch, State.CONFLICTS, note=str(conflict))
+    note = "" if news else f"without its {hunks.NEWS} entry"
+    return Step(patch, State.APPLIES if changes else State.PRESENT, changes, note)
+
+
+def _choose(forms: Sequence[Patch], read: Reader) -> Step:
+    """The first form that fits, if need be without its entry in NEWS."""
+    conflicts = []
+    for patch in forms:
+        step = _attempt(patch, read)
+        if step.state is State.CONFLICTS and hunks.NEWS in patch.content.paths:
+            step = _attempt(patch, read, news=False)
+        if step.state is not State.CONFLICTS:
+            return step
+        conflicts.append(step)
+    return min(conflicts, key=lambda step: len(step.note))

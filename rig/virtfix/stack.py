@@ -1,38 +1,67 @@
 """Stacks as their folders describe them: fixes, series, and the patches of each series."""
 
 import re
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import BeforeValidator, Field
 
 from virtfix import diff, edits, tables
+from virtfix.markers import Marker
 from virtfix.paths import ROOT
 from virtfix.tree import Reader
 
 FIX_TRAILER = "Virtfix-Fix"
 
 
-class Marker(tables.Table):
-    """Something that a tree shows: a file, and words that the file has or lacks."""
+class Commit(tables.Table):
+    """One of upstream's commits, and how to see it in a tree."""
 
-    file: str
-    has: list[str] = []
-    lacks: list[str] = []
+    id: str
+    #: What it does, in a few words.
+    does: str = ""
+    #: A `related` commit is named when it is missing, but a fix is whole without it.
+    role: Literal["prerequisite", "main", "follow-up", "related"] = "main"
+    #: Any one of these shows it. With none, it is taken to come with the main commit.
+    shown_by: list[Marker] = []
+    #: Only trees that show all of these need it.
+    needed_if: list[Marker] = []
+    #: It adds an interface, which stable kernels do not take.
+    feature: bool = False
+    #: Pick only the hunks that add or remove one of these names.
+    only_hunks_with: list[str] = []
+    #: Files that are only prose. Like NEWS, they stay as they are if a pick conflicts there.
+    prose: list[str] = []
 
-    def found(self, read: Reader) -> bool:
-        content = read(self.file)
-        return (
-            content is not None
-            and all(word.encode() in content for word in self.has)
-            and not any(word.encode() in content for word in self.lacks)
-        )
+
+class Request(tables.Table):
+    """What a backport request says about a fix."""
+
+    impact: str = ""
+    risk: str = ""
+    steps: list[str] = []
+    actual: str = ""
+    expected: str = ""
+    #: What else must be in place for it to help.
+    note: str = ""
+
+
+def _commit(entry: object) -> object:
+    return {"id": entry} if isinstance(entry, str) else entry
 
 
 class Fix(tables.Table):
     summary: str
     scenario: str | None = None
-    #: Upstream commits that cure the same fault.
-    upstream: list[str] = []
+    #: Upstream's cure for the same fault, in the order to pick it. A bare id will do.
+    commits: list[Annotated[Commit, BeforeValidator(_commit)]] = Field([], alias="upstream")
+    #: Trees that show all of these can have the fault. Default: those that its series fits.
+    affects: list[Marker] = []
+    #: Any one of these shows our own form. Only edits that have a `when` need this.
+    ours: list[Marker] = []
     #: Fixes that must be applied with this one.
     needs: list[str] = []
     #: Kernel modules to rebuild, as paths without .ko. A kernel fix with none needs a new kernel.
@@ -41,6 +70,20 @@ class Fix(tables.Table):
     default: bool = True
     #: Shown to whoever applies it.
     warning: str | None = None
+    request: Request = Request()
+
+    @property
+    def upstream(self) -> list[str]:
+        return [commit.id for commit in self.commits]
+
+    @property
+    def markers(self) -> list[Marker]:
+        of_commits = (m for commit in self.commits for m in (*commit.shown_by, *commit.needed_if))
+        return [*self.affects, *self.ours, *of_commits]
+
+    def in_upstream_form(self, read: Reader) -> bool:
+        main = [commit for commit in self.commits if commit.role == "main" and commit.shown_by]
+        return bool(main) and all(any(m.found(read) for m in c.shown_by) for c in main)
 
 
 class _SeriesTable(tables.Table):
@@ -83,6 +126,12 @@ class Patch:
     def fix(self) -> str:
         return self.trailers.get(FIX_TRAILER, "")
 
+    @property
+    def equivalents(self) -> list[str]:
+        """The upstream commits that it stands in for."""
+        status = self.trailers.get("Upstream-Status", "")
+        return re.findall(r"\b[0-9a-f]{8,}\b", status) if status.startswith("Equivalent") else []
+
 
 @dataclass(frozen=True)
 class Series:
@@ -94,6 +143,7 @@ class Series:
     markers: tuple[Marker, ...]
     #: Patches to leave out, by the start of their file names.
     without: tuple[str, ...] = ()
+    fixes: Mapping[str, Fix] = field(default_factory=dict, compare=False)
 
     def fits(self, read: Reader) -> bool:
         return all(marker.found(read) for marker in self.markers)
@@ -131,7 +181,14 @@ class Stack:
 def load(folder: Path) -> Stack:
     table = tables.load(folder / "stack.toml", _StackTable)
     series = tuple(
-        Series(f"{folder.name}/{name}", folder / name, s.component, (*s.bases,), (*s.markers,))
+        Series(
+            f"{folder.name}/{name}",
+            folder / name,
+            s.component,
+            tuple(s.bases),
+            tuple(s.markers),
+            fixes=table.fixes,
+        )
         for name, s in table.series.items()
     )
     return Stack(folder, table.summary, table.licence, series, table.fixes)

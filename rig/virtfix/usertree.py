@@ -1,10 +1,11 @@
 """Writes a plan into a user's tree: all of it, or nothing."""
 
+import fcntl
 import os
 import shutil
 import signal
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from email.utils import parseaddr
 from pathlib import Path
@@ -28,23 +29,53 @@ def refuse_uncommitted(root: Path) -> None:
         )
 
 
+@contextmanager
+def locked(root: Path) -> Iterator[None]:
+    """Keep other runs out of the tree, without leaving a file in it."""
+    try:
+        descriptor = os.open(root, os.O_RDONLY | os.O_DIRECTORY)
+    except OSError as error:
+        raise InputError(f"Cannot read {root}: {error.strerror}.") from error
+    try:
+        # Some network file systems lock only what is open for writing.
+        with suppress(OSError):
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(descriptor)
+
+
 def write(root: Path, steps: Sequence[plan.Step]) -> None:
-    """In a git checkout each step becomes a commit. Elsewhere the files are replaced."""
+    """Replace the files. In a git checkout, each step also becomes a commit."""
     steps = [step for step in steps if step.changes]
-    for path in plan.merged(steps):
+    changes = plan.merged(steps)
+    for path in changes:
         if not (root / path).resolve().is_relative_to(root.resolve()):
             raise InputError(
                 f"{path} links to a place outside {root}. Replace the link with a copy."
             )
     if not steps:
         return
-    if git.tracks(root):
-        commit = _commits(root, steps)
+    if not git.tracks(root):
         with _uninterrupted():
-            git.run(root, "merge", "--ff-only", "--quiet", commit)
-    else:
-        with _uninterrupted():
-            _replace_files(root, plan.merged(steps))
+            _replace_files(root, changes, then=lambda: None)
+        return
+    if untracked := git.text(root, "ls-files", "--others", "--", *changes).splitlines():
+        raise InputError(f"{root / untracked[0]} is not in git. Commit it, or move it away.")
+    head = git.text(root, "rev-parse", "HEAD")
+    commit = _commits(root, head, steps)
+    with _uninterrupted():
+        _replace_files(root, changes, then=lambda: _advance(root, head, commit, list(changes)))
+
+
+def _advance(root: Path, head: str, commit: str, paths: Sequence[str]) -> None:
+    """Move the index and the branch to a commit whose files are already in place."""
+    git.run(root, "reset", "--quiet", commit, "--", *paths)
+    try:
+        git.run(root, "update-ref", "-m", "virtfix apply", "HEAD", commit, head, env=identity(root))
+    except git.GitError:
+        git.run(root, "reset", "--quiet", head, "--", *paths)
+        raise
 
 
 @contextmanager
@@ -80,9 +111,8 @@ def _author(patch: Patch) -> dict[str, str]:
     }
 
 
-def _commits(root: Path, steps: Sequence[plan.Step]) -> str:
+def _commits(root: Path, head: str, steps: Sequence[plan.Step]) -> str:
     """Make the commits beside the branch, in an index of their own. Returns the last."""
-    head = git.text(root, "rev-parse", "HEAD")
     top, prefix = (
         Path(git.text(root, "rev-parse", "--show-toplevel")),
         git.text(root, "rev-parse", "--show-prefix"),
@@ -106,12 +136,15 @@ def _stage(top: Path, path: str, content: bytes | None, env: dict[str, str]) -> 
         return
     # --path applies the checkout's line-end conversion, as `git add` would.
     blob = git.text(top, "hash-object", "-w", "--stdin", f"--path={path}", stdin=content, env=env)
-    mode = "100755" if os.access(top / path, os.X_OK) else "100644"
+    # From the index: on a Windows share, every file looks executable.
+    mode = git.text(top, "ls-files", "--stage", "--", path, env=env)[:6] or "100644"
+    if mode == "120000":
+        raise InputError(f"{top / path} is a link. Replace it with a copy, and commit that.")
     git.run(top, "update-index", "--add", "--cacheinfo", mode, blob, path, env=env)
 
 
-def _replace_files(root: Path, changes: Changes) -> None:
-    """Write every file beside the tree's own first. Then only renames remain, which can be undone."""
+def _replace_files(root: Path, changes: Changes, then: Callable[[], None]) -> None:
+    """Write every file aside first. Only renames remain, which are undone if they or `then` fail."""
     moved: list[tuple[Path, Path]] = []
     made: list[Path] = []
 
@@ -139,7 +172,8 @@ def _replace_files(root: Path, changes: Changes) -> None:
         with tempfile.TemporaryDirectory(prefix=".virtfix-", dir=root) as scratch:
             try:
                 swap_in(Path(scratch))
-            except OSError:
+                then()
+            except (OSError, InputError):
                 for source, target in reversed(moved):
                     target.rename(source)
                 for folder in reversed(made):
