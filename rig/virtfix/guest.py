@@ -17,6 +17,7 @@ from qemu.qmp.legacy import QEMUMonitorProtocol
 
 from virtfix import agent, elf, process
 from virtfix.errors import GuestLost, GuestTimeout, RigError
+from virtfix.kernel import Kernel
 from virtfix.machine import Device, Machine
 
 T = TypeVar("T")
@@ -149,7 +150,8 @@ class Guest:
         """Load a module. If the rig rebuilt it, check that it is that build which runs."""
         self.run("modprobe", name, *parameters)
         loaded = name.replace("-", "_")
-        for module in self.machine.kernel.rebuilt:
+        kernel = self.machine.kernel
+        for module in kernel.rebuilt if isinstance(kernel, Kernel) else ():
             if module.stem.replace("-", "_") == loaded:
                 self.expect_build(f"/sys/module/{loaded}/notes/.note.gnu.build-id", module)
 

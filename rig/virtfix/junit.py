@@ -1,4 +1,4 @@
-"""Results as JUnit XML: a suite for each scenario, and a test for each claim."""
+"""Results as JUnit XML: a suite for each scenario, and a test for each claim or comparison."""
 
 import re
 from pathlib import Path
@@ -28,6 +28,12 @@ def _suite(result: ScenarioResult) -> TestSuite:
     for claim in result.claims:
         name = f"{claim.variant}, {claim.case}: {claim.metric} {claim.claim}"
         suite.add_testcase(test(result.name, name, claim.verdict, f"measured {claim.value}"))
+    for each in result.comparisons:
+        detail = (
+            f"{each.change}: ratio {each.ratio}, from {each.low} to {each.high}. {each.note or ''}"
+        )
+        name = f"{each.new}, {each.case}: {each.metric}"
+        suite.add_testcase(test(result.name, name, each.change.verdict, detail))
     if result.reason:
         suite.add_testcase(test(result.name, "run", result.verdict, result.reason))
     return suite

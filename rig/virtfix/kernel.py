@@ -1,13 +1,15 @@
 """Guest kernels: Debian's images with rebuilt modules, or whole kernels from source."""
 
+import gzip
 import lzma
 import shutil
 import struct
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from virtfix import archive, disk, elf, modules, plan, process, stack, workspace
-from virtfix.cache import digest
+from virtfix.cache import digest, file_digest
 from virtfix.errors import InputError, RigError
 from virtfix.paths import GUEST
 from virtfix.rig import Recipe, Rig
@@ -54,6 +56,12 @@ class Kernel:
 
 
 def build(rig: Rig, recipe: Recipe) -> Kernel:
+    if recipe.tree and recipe.tree.is_file():
+        if recipe.fixes or recipe.fixtures:
+            raise InputError(
+                f"{recipe.tree} is built, and cannot be patched. Choose an unpatched variant."
+            )
+        return _from_packages(rig, "package", [recipe.tree], [file_digest(recipe.tree)])
     known = stack.all_fixes()
     fixes = [known[name] for name in plan.select(known, only=recipe.fixes)] if recipe.fixes else []
     if recipe.from_source or recipe.tree or not all(fix.modules for fix in fixes):
@@ -65,21 +73,26 @@ def build(rig: Rig, recipe: Recipe) -> Kernel:
 
 def _debian_image(rig: Rig, base: str) -> Kernel:
     download = rig.download(base)
+    key = [package.sha256 for package in download.packages("binary")]
+    return _from_packages(rig, base, download.files("binary"), key)
 
+
+def _from_packages(rig: Rig, name: str, debs: Sequence[Path], key: Sequence[str]) -> Kernel:
     def arrange(folder: Path, log: Path) -> None:
         root = folder / "root"
-        archive.unpack(download.files("binary"), root, log)
-        for pattern, name in (("vmlinuz*", "bzImage"), ("config*", "config")):
+        archive.unpack(debs, root, log)
+        for pattern, copy in (("vmlinuz*", "bzImage"), ("config*", "config")):
             places = (*root.glob(f"boot/{pattern}"), *root.glob(f"usr/lib/modules/*/{pattern}"))
-            shutil.copy(next(place for place in places if place.is_file()), folder / name)
+            if not (found := [place for place in places if place.is_file()]):
+                raise InputError(f"{debs[0]} has no {pattern}. Give a linux-image package.")
+            shutil.copy(found[0], folder / copy)
         (folder / "lib").mkdir()
         (root / "usr/lib/modules").rename(folder / "lib/modules")
         shutil.rmtree(root)
         _decompress(folder / "bzImage", folder / "vmlinux", log)
         _pack_modules(folder, log)
 
-    key = [package.sha256 for package in download.packages("binary")]
-    return Kernel(rig.cache.entry(f"kernel-{base}", key, f"Unpacking Debian's {base}", arrange))
+    return Kernel(rig.cache.entry(f"kernel-{name}", key, f"Unpacking {debs[0].name}", arrange))
 
 
 def _decompress(image: Path, vmlinux: Path, log: Path) -> None:
@@ -90,6 +103,9 @@ def _decompress(image: Path, vmlinux: Path, log: Path) -> None:
     payload = data[start : start + length - 4]
     if payload.startswith(b"\xfd7zXZ"):
         vmlinux.write_bytes(lzma.decompress(payload))
+    elif payload.startswith(b"\x1f\x8b"):
+        # The length that follows the other formats is part of gzip's own.
+        vmlinux.write_bytes(gzip.decompress(data[start : start + length]))
     else:
         vmlinux.with_suffix(".zst").write_bytes(payload)
         process.run(["zstd", "--decompress", "--rm", vmlinux.with_suffix(".zst")], log)

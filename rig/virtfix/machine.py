@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Generic, Protocol, TypeVar
+from typing import Generic, Literal, Protocol, TypeVar
 
 from virtfix.kernel import Kernel
 
@@ -36,8 +36,21 @@ class Device(Protocol[Handle]):
 
 
 @dataclass(frozen=True)
+class DiskImage:
+    """A user's own bootable disk, which must start qemu-guest-agent. It is never written."""
+
+    path: Path
+    format: str
+    #: The controller that it hangs on.
+    bus: Literal["virtio", "scsi", "sata"] = "virtio"
+    #: UEFI firmware, if it does not boot from a BIOS.
+    firmware: Path | None = None
+
+
+@dataclass(frozen=True)
 class Machine:
-    kernel: Kernel
+    #: With a disk image, the kernel is the image's own, and the rig adds no files.
+    kernel: Kernel | DiskImage
     cpus: int = 2
     #: CPUs that the kernel sees as possible, if more than `cpus`.
     max_cpus: int | None = None

@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from virtfix import bases, stack, tables
+from virtfix import bases, guestimage, scenario, stack, tables
 from virtfix.cache import Cache, default_directory
 from virtfix.errors import InputError
 from virtfix.rig import Rig
@@ -124,4 +124,46 @@ def with_selection(command: Command) -> Command:
         many("--base", "NAME", "Build from this base in place of its component's default."),
         many("--tree", "COMPONENT=PATH", "Build from your own tree, which is not changed."),
         many("--without", "PATCH", "Leave out the patches whose file names start with this."),
+    )
+
+
+out = click.option(
+    "--out",
+    type=click.Path(file_okay=False, path_type=Path),
+    help="Where results and logs go. Default: a new folder under results/.",
+)
+
+
+def with_scenarios(command: Command) -> Command:
+    """Adds the scenarios' names and --guest-image, and passes them on as `scenarios`."""
+
+    @functools.wraps(command)
+    def wrapper(
+        names: Sequence[str],
+        guest_image: Path | None,
+        guest_bus: Any,
+        guest_firmware: Path | None,
+        **rest: Any,
+    ) -> Any:
+        chosen = list({each.name: each for each in map(scenario.named, names)}.values())
+        if guest_image:
+            image = guestimage.inspect(guest_image, guest_bus, guest_firmware)
+            chosen = guestimage.scenarios(chosen, image)
+        elif not names:
+            chosen = [each for each in map(scenario.named, scenario.names()) if not each.supporting]
+        return command(scenarios=chosen, named=bool(names), **rest)
+
+    file = click.Path(exists=True, dir_okay=False, path_type=Path)
+    return _add(
+        wrapper,
+        click.argument("names", metavar="[SCENARIO]...", nargs=-1),
+        click.option("--guest-image", type=file, help="Run storage scenarios in your own guest."),
+        click.option(
+            "--guest-bus",
+            type=click.Choice(["virtio", "scsi", "sata"], case_sensitive=False),
+            default="virtio",
+            show_default=True,
+            help="The controller that the image boots from.",
+        ),
+        click.option("--guest-firmware", type=file, help="A whole OVMF.fd, for a UEFI image."),
     )

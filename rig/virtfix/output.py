@@ -1,4 +1,4 @@
-"""The folder that a run writes its results to."""
+"""The folder that a run writes its results to, and what goes in it."""
 
 import fcntl
 import os
@@ -8,7 +8,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from virtfix import exports
 from virtfix.errors import InputError
+from virtfix.results import Results
 
 DEFAULT_PARENT = Path("results")
 
@@ -37,3 +39,13 @@ def claim(wanted: Path | None) -> Iterator[Path]:
         yield wanted.resolve()
     finally:
         os.close(descriptor)
+
+
+def publish(results: Results, folder: Path) -> None:
+    """Write results.json, the exports and the report."""
+    # Only here, since loading the chart library takes a second.
+    from virtfix.report import page
+
+    results.write(folder)
+    exports.write(results, folder)
+    page.write(results, folder)

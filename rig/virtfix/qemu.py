@@ -3,7 +3,7 @@
 import socket
 import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from qemu.qmp import QMPError
@@ -12,7 +12,8 @@ from qemu.qmp.legacy import QEMUMonitorProtocol
 from virtfix import process, progress, rootfs
 from virtfix.errors import GuestLost
 from virtfix.guest import SILENCE_S, Guest
-from virtfix.machine import Device, Machine, Slot
+from virtfix.kernel import Kernel
+from virtfix.machine import Device, DiskImage, Machine, Slot
 from virtfix.rig import Rig
 
 BINARY = "qemu-system-x86_64"
@@ -37,6 +38,12 @@ _KERNEL_ARGS = (
     # An idle guest gathers entropy slowly, and daemons would wait for it.
     "random.trust_cpu=on",
 )
+_IMAGE_BOOT_TIMEOUT_S = 900
+_BOOT_DEVICES = {
+    "virtio": ("virtio-blk-pci,drive=boot,bootindex=0",),
+    "scsi": ("virtio-scsi-pci,id=boot-host", "scsi-hd,bus=boot-host.0,drive=boot,bootindex=0"),
+    "sata": ("ahci,id=boot-host", "ide-hd,bus=boot-host.0,drive=boot,bootindex=0"),
+}
 
 
 def option(value: object) -> str:
@@ -44,19 +51,46 @@ def option(value: object) -> str:
     return str(value).replace(",", ",,")
 
 
+def boot(
+    rig: Rig, machine: Machine, logs: Path, *, incoming: bool = False
+) -> AbstractContextManager[Guest]:
+    """Boot a machine for the length of a block. With `incoming`, it awaits a migration."""
+    if isinstance(machine.kernel, DiskImage):
+        return _boot_image(rig, machine, machine.kernel, logs)
+    return _boot_kernel(rig, machine, machine.kernel, logs, incoming)
+
+
 @contextmanager
-def boot(rig: Rig, machine: Machine, logs: Path, *, incoming: bool = False) -> Iterator[Guest]:
-    """Boot a machine for the length of the block. With `incoming`, it awaits a migration."""
-    kernel = machine.kernel
+def _boot_image(rig: Rig, machine: Machine, image: DiskImage, logs: Path) -> Iterator[Guest]:
+    args = ["-vga", "std", *_drive("boot", image.path, image.format)]
+    args += [word for device in _BOOT_DEVICES[image.bus] for word in ("-device", device)]
+    if image.firmware:
+        flash = f"if=pflash,format=raw,snapshot=on,file.filename={option(image.firmware)}"
+        args += ["-drive", flash]
+    with ExitStack() as held:
+        with progress.step(f"Booting {image.path.name}, until its qemu-guest-agent answers"):
+            guest = held.enter_context(launch(rig, machine, args, logs))
+            # Windows restarts when it meets new hardware.
+            guest.qmp("set-action", reboot="reset")
+            guest.wait_until_up(_IMAGE_BOOT_TIMEOUT_S)
+            guest.qmp("set-action", reboot="shutdown")
+        yield guest
+
+
+@contextmanager
+def _boot_kernel(
+    rig: Rig, machine: Machine, kernel: Kernel, logs: Path, incoming: bool
+) -> Iterator[Guest]:
     root, initramfs = rootfs.root(rig, machine.packages), rootfs.initramfs(rig, kernel)
     with ExitStack() as held:
         with progress.step(f"Booting {kernel.release} with {machine.cpus} vCPUs"):
             with tempfile.TemporaryDirectory(dir=rig.cache.folder("partial")) as scratch:
-                payload = rootfs.payload(machine, Path(scratch), logs / "payload.log")
+                payload = rootfs.payload(machine, kernel, Path(scratch), logs / "payload.log")
                 args = ["-kernel", str(kernel.image), "-initrd", str(initramfs)]
                 args += ["-append", " ".join((*_KERNEL_ARGS, *machine.kernel_args))]
                 for index, image in enumerate((root, kernel.modules_disk, payload)):
-                    args += disk_args(f"disk{index}", image, "raw")
+                    args += _drive(f"disk{index}", image, "raw")
+                    args += ["-device", f"virtio-blk-pci,drive=disk{index},num-queues=1"]
                 args += ["-incoming", "defer"] if incoming else []
                 guest = held.enter_context(launch(rig, machine, args, logs))
             if not incoming:
@@ -65,10 +99,10 @@ def boot(rig: Rig, machine: Machine, logs: Path, *, incoming: bool = False) -> I
         yield guest
 
 
-def disk_args(name: str, image: Path, format_: str) -> list[str]:
+def _drive(name: str, image: Path, format_: str) -> list[str]:
     """A disk whose writes are thrown away, so that the image is never changed."""
     drive = f"if=none,id={name},format={format_},snapshot=on,file.filename={option(image)}"
-    return ["-drive", drive, "-device", f"virtio-blk-pci,drive={name},num-queues=1"]
+    return ["-drive", drive]
 
 
 @contextmanager

@@ -25,6 +25,35 @@ class Record(BaseModel):
     model_config = ConfigDict(extra="allow")
 
 
+#: From best to worst.
+SEVERITY = (Verdict.PASS, Verdict.INCONCLUSIVE, Verdict.FAIL, Verdict.ERROR)
+_STATUSES = (Status.GOOD, Status.INCONCLUSIVE, Status.FAILED, Status.BROKEN)
+
+
+class Change(StrEnum):
+    IMPROVED = "improved"
+    UNCHANGED = "unchanged"
+    REGRESSED = "regressed"
+    INCONCLUSIVE = "inconclusive"
+
+    @property
+    def verdict(self) -> Verdict:
+        """An improvement never fails a job."""
+        bad = {Change.REGRESSED: Verdict.FAIL, Change.INCONCLUSIVE: Verdict.INCONCLUSIVE}
+        return bad.get(self, Verdict.PASS)
+
+
+class Fingerprint(Record):
+    """What must be equal for two times to be comparable. Builds are recorded with each variant."""
+
+    accel: str = ""
+    cpu: str = ""
+    cpus: int = 0
+    memory_gib: int = 0
+    host_kernel: str = ""
+    qemu: str = ""
+
+
 class MetricResult(Record):
     unit: str
     better: Literal["lower", "higher"]
@@ -40,6 +69,12 @@ class CaseResult(Record):
     metrics: dict[str, MetricResult] = {}
     #: Logs and raw data of each boot, as folders relative to results.json.
     artifacts: list[str] = []
+    #: In merged results, where the case ran.
+    fingerprint: Fingerprint | None = None
+
+    @property
+    def label(self) -> str:
+        return self.name or " ".join(f"{key}={value}" for key, value in self.params.items())
 
 
 class VariantResult(Record):
@@ -69,6 +104,26 @@ class ClaimResult(Record):
     verdict: Verdict
 
 
+class Comparison(Record):
+    scenario: str
+    #: The variant on each side.
+    old: str
+    new: str
+    case: str
+    metric: str
+    unit: str
+    kind: Literal["count", "time"]
+    old_median: FiniteFloat | None = None
+    new_median: FiniteFloat | None = None
+    #: New over old, and the ends of its interval. None is unknown or infinite.
+    ratio: FiniteFloat | None = None
+    low: FiniteFloat | None = None
+    high: FiniteFloat | None = None
+    change: Change
+    #: Why it is inconclusive, or a warning about noise.
+    note: str | None = None
+
+
 class ScenarioResult(Record):
     name: str
     summary: str = ""
@@ -80,6 +135,11 @@ class ScenarioResult(Record):
     seconds: float = 0
     variants: list[VariantResult] = []
     claims: list[ClaimResult] = []
+    #: From bench: the old and the new variant, a hash of all that decides what a sample
+    #: measures, and the judgement of each metric.
+    sides: tuple[str, str] | None = None
+    plan: str | None = None
+    comparisons: list[Comparison] = []
 
     def variant(self, name: str) -> VariantResult | None:
         return next((variant for variant in self.variants if variant.name == name), None)
@@ -101,28 +161,28 @@ class Results(Record):
     #: The arguments that repeat the run.
     command: list[str] = []
     started: str = ""
-    accel: str = ""
+    fingerprint: Fingerprint = Fingerprint()
+    #: True while bench still has samples to take.
+    unfinished: bool = False
     bases: dict[str, BaseResult] = {}
     scenarios: list[ScenarioResult] = []
 
     @property
     def status(self) -> Status:
-        verdicts = {scenario.verdict for scenario in self.scenarios}
-        for verdict, status in (
-            (Verdict.ERROR, Status.BROKEN),
-            (Verdict.FAIL, Status.FAILED),
-            (Verdict.INCONCLUSIVE, Status.INCONCLUSIVE),
-        ):
-            if verdict in verdicts:
-                return status
-        return Status.GOOD
+        return _STATUSES[max((SEVERITY.index(each.verdict) for each in self.scenarios), default=0)]
 
     def write(self, folder: Path) -> None:
         draft = folder / f"{FILE_NAME}.new"
-        draft.write_text(self.model_dump_json(indent=1) + "\n")
+        draft.write_text(self.model_dump_json(indent=1) + "\n", encoding="utf-8")
         draft.replace(folder / FILE_NAME)
 
 
 def load(path: Path) -> Results:
     """Read a results file, or the one in a folder."""
     return tables.load(path / FILE_NAME if path.is_dir() else path, Results)
+
+
+def inside(folder: Path, relative: str) -> Path | None:
+    """A path that a results file names, unless it leads out of that file's folder."""
+    path = (folder / relative).resolve()
+    return path if folder.resolve() in path.parents else None

@@ -62,6 +62,8 @@ class Rig:
             "CCACHE_DIR": str(self.cache.folder("work") / "ccache"),
             "CCACHE_BASEDIR": str(self.cache.root),
             "CCACHE_NOHASHDIR": "1",
+            # On a miss, this saves running the preprocessor twice.
+            "CCACHE_DEPEND": "1",
         }
 
     def download(self, name: str) -> bases.Download:

@@ -96,9 +96,9 @@ def _boot_modules(kernel: Kernel) -> list[Path]:
     return [rebuilt.get(_module_name(path), kernel.modules / path) for path in files]
 
 
-def payload(machine: Machine, scratch: Path, log: Path) -> Path:
+def payload(machine: Machine, kernel: Kernel, scratch: Path, log: Path) -> Path:
     """The disk that the guest mounts on /opt/virtfix."""
-    top, kernel = scratch / "payload", machine.kernel
+    top = scratch / "payload"
     for program in (*(GUEST / name for name in _SCRIPTS), *machine.programs):
         _install(program, top / "bin" / program.name)
     files = dict(machine.files)

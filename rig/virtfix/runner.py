@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
-from virtfix import bases, claims, progress, results
+from virtfix import claims, progress, qemu, results
 from virtfix.errors import RigError
 from virtfix.guest import Guest
 from virtfix.results import ScenarioResult, VariantResult, Verdict
@@ -31,7 +31,7 @@ def prove(
         for _ in range(boots):
             sample(rig, scenario, variants, cases, result, out)
         scenario.finish(rig, out / scenario.name)
-        claims.judge(result, claims.load(scenario.name), scenario.cases[0].name)
+        claims.judge(result, claims.load(scenario.claims or scenario.name), scenario.cases[0].name)
     except RigError as error:
         result.verdict, result.reason = Verdict.ERROR, str(error)
     result.seconds = round(time.monotonic() - started, 1)
@@ -39,7 +39,7 @@ def prove(
 
 
 def _trials(variants: Sequence[Variant], cases: Sequence[Case]) -> list[tuple[Variant, Case]]:
-    return [(v, c) for v in variants for c in cases if not c.variants or v.name in c.variants]
+    return [(variant, case) for variant in variants for case in cases if case.runs_on(variant)]
 
 
 def build(
@@ -74,7 +74,7 @@ def sample(
                 machine = scenario.machine(trial)
                 if not (guest and scenario.shares_boots and guest.machine == machine):
                     running.close()
-                    guest = running.enter_context(scenario.boot(rig, machine, trial.out))
+                    guest = running.enter_context(qemu.boot(rig, machine, trial.out))
                 values = _measure(scenario, trial, guest)
             record = result.variant(variant.name) or _add_variant(result, variant)
             record.builds.update(trial.builds)
@@ -118,14 +118,3 @@ def _add_sample(
         if name in values:
             empty = results.MetricResult(unit=metric.unit, better=metric.better, kind=metric.kind)
             record.metrics.setdefault(name, empty).samples.append(values[name])
-
-
-def bases_used(rig: Rig) -> dict[str, results.BaseResult]:
-    return {
-        name: results.BaseResult(
-            version=bases.version(download.revision),
-            pinned=download.pinned,
-            sha256={each.name: each.sha256 for role in download.revision.values() for each in role},
-        )
-        for name, download in rig.downloads.items()
-    }

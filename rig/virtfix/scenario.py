@@ -3,12 +3,11 @@
 import importlib
 import pkgutil
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from virtfix import elf, kernel, ovsbuild, qemu, scenarios, tables
+from virtfix import elf, kernel, ovsbuild, scenarios, tables
 from virtfix.guest import Guest
 from virtfix.machine import Machine
 from virtfix.results import Value
@@ -42,6 +41,9 @@ class Case:
     params: Mapping[str, Value] = field(default_factory=dict)
     #: The variants that it runs on, if not all.
     variants: tuple[str, ...] = ()
+
+    def runs_on(self, variant: Variant) -> bool:
+        return not self.variants or variant.name in self.variants
 
 
 @dataclass(frozen=True)
@@ -95,7 +97,8 @@ class Scenario:
     skip: Callable[[Rig], str | None] = lambda rig: None
     #: Makes what needs all the trials, such as a difference of two profiles, in the given folder.
     finish: Callable[[Rig, Path], None] = lambda rig, out: None
-    boot: Callable[[Rig, Machine, Path], AbstractContextManager[Guest]] = qemu.boot
+    #: The name of its claims files, if not its own.
+    claims: str | None = None
 
     def variant(self, name: str) -> Variant:
         known = {variant.name: variant for variant in self.variants}

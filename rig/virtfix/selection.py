@@ -25,6 +25,24 @@ class Selection:
     #: Only the headline pair in the headline case, unless variants or cases are named.
     headline: bool = False
 
+    def check(self, scenarios: Sequence[Scenario]) -> None:
+        """Show a mistake in the options before the first build, and not after an hour."""
+        used = set()
+        for scenario in scenarios:
+            variants, cases = self.variants_of(scenario), self.cases_of(scenario)
+            if not any(case.runs_on(variant) for case in cases for variant in variants):
+                raise InputError(
+                    f"Those cases of {scenario.name} do not run on those variants. "
+                    f"See `virtfix list {scenario.name}`."
+                )
+            used |= {r.component for v in variants for r in v.recipes if not r.reference}
+        given = {*self.trees, *(bases.named(name).component for name in self.bases)}
+        if unused := sorted(given - used):
+            raise InputError(
+                f"Nothing that would run takes its {unused[0]} from --base or --tree. "
+                "Leave that option out, or choose another scenario or variant."
+            )
+
     def variants_of(self, scenario: Scenario) -> list[Variant]:
         names = self.variants or (scenario.pair if self.headline else ())
         wanted = {scenario.variant(name).name for name in names}
@@ -52,7 +70,7 @@ class Selection:
             wanted = {tables.pick(f"{scenario.name} case", name, known).name for name in self.cases}
         else:
             wanted = {headline.name} if self.headline or self.settings else set(known)
-        settings = dict(_setting(scenario, key, text) for key, text in self.settings.items())
+        settings = dict(setting(scenario, key, text) for key, text in self.settings.items())
         return [
             replace(case, params={**headline.params, **case.params, **settings})
             for case in scenario.cases
@@ -60,7 +78,7 @@ class Selection:
         ]
 
 
-def _setting(scenario: Scenario, key: str, text: str) -> tuple[str, Value]:
+def setting(scenario: Scenario, key: str, text: str) -> tuple[str, Value]:
     defaults = scenario.cases[0].params
     key = tables.pick(f"{scenario.name} parameter", key, {name: name for name in defaults})
     default, allowed = defaults[key], scenario.allowed.get(key)

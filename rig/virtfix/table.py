@@ -1,6 +1,7 @@
 """Results as short tables, for a terminal."""
 
 from collections.abc import Iterable, Sequence
+from itertools import pairwise
 from statistics import median
 
 from rich import box
@@ -8,9 +9,13 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from virtfix.results import CaseResult, ScenarioResult, Verdict
+from virtfix import progress
+from virtfix.results import CaseResult, Change, Comparison, ScenarioResult, Verdict
 
-_COLOURS = {
+_COLOURS: dict[str, str] = {
+    Change.IMPROVED: "green",
+    Change.UNCHANGED: "default",
+    Change.REGRESSED: "red",
     Verdict.PASS: "green",
     Verdict.FAIL: "red",
     Verdict.INCONCLUSIVE: "yellow",
@@ -40,26 +45,72 @@ def show(headings: Sequence[str], rows: Iterable[Sequence[str | Text]]) -> None:
     console.print(table)
 
 
+def rows(result: ScenarioResult, accel: str) -> tuple[list[str], list[list[str]]]:
+    """A scenario's headings and rows, for any medium. The last cell of a row is its verdict."""
+    if result.comparisons:
+        headings = ["variant", "case", "metric", "old", "new", "ratio", "interval", "verdict"]
+        body = [_comparison_row(each, accel) for each in result.comparisons]
+    else:
+        headings = ["variant", "case", "metric", "figure", "claim", "verdict"]
+        body = [
+            [variant.name, case.name, *row]
+            for variant in result.variants
+            for case in variant.cases
+            for row in _claim_rows(result, variant.name, case, accel)
+        ]
+    # Say each variant and case once, and leave out the column of a single case.
+    single_case = len({row[1] for row in body}) < 2
+    for above, row in reversed(list(pairwise(body))):
+        if row[:2] == above[:2]:
+            row[:2] = "", ""
+    if single_case:
+        for row in (headings, *body):
+            del row[1]
+    return headings, body
+
+
+def outcome(result: ScenarioResult) -> str:
+    return "skipped" if result.skipped else result.verdict
+
+
+def notes(result: ScenarioResult) -> list[str]:
+    return [f"{c.new}, {c.case}, {c.metric}: {c.note}" for c in result.comparisons if c.note]
+
+
 def show_result(result: ScenarioResult, accel: str) -> None:
     console = Console(soft_wrap=True)
-    console.print(Text.assemble((result.name, "bold"), f": {result.summary}"))
-    several = len({case.name for variant in result.variants for case in variant.cases}) > 1
-    rows: list[list[str | Text]] = []
-    for variant in result.variants:
-        for case in variant.cases:
-            for index, row in enumerate(_rows(result, variant.name, case, accel)):
-                label = (variant.name, case.name) if index == 0 else ("", "")
-                rows.append([*label[: 1 + several], *row])
-    if rows:
-        show(["variant", *(["case"] * several), "metric", "figure", "claim", "verdict"], rows)
-    word = Text("skipped" if result.skipped else result.verdict, f"bold {_COLOURS[result.verdict]}")
-    reason = f": {result.reason}" if result.reason else ""
-    console.print(Text.assemble(f"{result.name}: ", word, reason, "\n"))
+    console.print(Text.assemble((result.name, "bold"), result.summary and f": {result.summary}"))
+    headings, body = rows(result, accel)
+    if body:
+        show(headings, ([*row[:-1], Text(row[-1], _COLOURS.get(row[-1], ""))] for row in body))
+    for note in notes(result):
+        progress.warn(note)
+    word = Text(outcome(result), f"bold {_COLOURS[result.verdict]}")
+    console.print(
+        Text.assemble(f"{result.name}: ", word, f": {result.reason}" if result.reason else "", "\n")
+    )
 
 
-def _rows(
+def _comparison_row(found: Comparison, accel: str) -> list[str]:
+    def shown(value: float | None, otherwise: str = "") -> str:
+        return otherwise if value is None else figure(value)
+
+    judged = found.change is not Change.INCONCLUSIVE
+    return [
+        found.new if found.old == found.new else f"{found.old} → {found.new}",
+        found.case,
+        found.metric + (f" ({accel})" if found.kind == "time" and accel else ""),
+        shown(found.old_median),
+        shown(found.new_median),
+        shown(found.ratio, "∞" if judged else ""),
+        f"{shown(found.low, '∞')} to {shown(found.high, '∞')}" if judged else "",
+        found.change,
+    ]
+
+
+def _claim_rows(
     result: ScenarioResult, variant: str, case: CaseResult, accel: str
-) -> Iterable[list[str | Text]]:
+) -> Iterable[list[str]]:
     """The case's first metric, and every other that a claim is about."""
     for index, (name, metric) in enumerate(case.metrics.items()):
         shown = figure(median(metric.samples)) + (f" ({accel})" if metric.kind == "time" else "")
@@ -71,7 +122,7 @@ def _rows(
                 name,
                 shown if ratio is None else f"{shown}, {figure(ratio)} ×",
                 claim.claim + (" (the fault)" if claim.fault else ""),
-                Text(claim.verdict, _COLOURS[claim.verdict]),
+                claim.verdict,
             ]
         if index == 0 and not about:
             yield [name, shown, "", ""]

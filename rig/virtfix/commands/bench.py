@@ -1,0 +1,103 @@
+import re
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import click
+
+from virtfix import options, output, progress, table
+from virtfix.errors import Conflict, InputError, Status, VirtfixError
+from virtfix.regression import bench, judge, sides
+from virtfix.rig import Rig
+from virtfix.scenario import Scenario
+from virtfix.selection import Selection
+
+#: What `git bisect run` takes as "cannot be tested", and as "stop".
+_SKIP, _ABORT = 125, 255
+
+
+class _Bisectable(click.Command):
+    """With --bisect, only a regression marks a commit as bad."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        bisecting = "--bisect" in args
+        try:
+            return super().parse_args(ctx, args)
+        except click.UsageError as error:
+            if not bisecting:
+                raise
+            error.show()
+            ctx.exit(_ABORT)
+
+    def invoke(self, ctx: click.Context) -> None:
+        bisecting = ctx.params.pop("bisect")
+        try:
+            status = super().invoke(ctx)
+        except (VirtfixError, OSError) as error:
+            if not bisecting:
+                raise
+            progress.say(f"error: {error}")
+            # A patch that does not fit this commit may fit the next. Other mistakes will recur.
+            sys.exit(_SKIP if isinstance(error, Conflict) else _ABORT)
+        sys.exit(_SKIP if bisecting and status not in (Status.GOOD, Status.FAILED) else int(status))
+
+
+def _shard(text: str) -> tuple[int, int]:
+    match = re.fullmatch(r"(\d{1,6})/(\d{1,6})", text.strip())
+    if not (match and 1 <= int(match[1]) <= int(match[2])):
+        raise InputError(f"--shard {text}: write it as K/N, with K from 1 to N.")
+    return int(match[1]), int(match[2])
+
+
+@click.command("bench", cls=_Bisectable)
+@click.option("--old", multiple=True, metavar="TERM", help="Describes the old side. Repeats.")
+@click.option("--new", multiple=True, metavar="TERM", help="Describes the new side. Repeats.")
+@click.option(
+    "--boots",
+    type=click.IntRange(1, judge.MAX_SAMPLES),
+    help="Samples a side. Default: enough for the corrected threshold.",
+)
+@options.with_selection
+@click.option("--shard", default="1/1", metavar="K/N", help="Run only this share of the cases.")
+@click.option("--bisect", is_flag=True, help="Exit as `git bisect run` expects.")
+@options.out
+@options.with_scenarios
+@options.accel
+@options.with_rig
+def command(
+    rig: Rig,
+    scenarios: list[Scenario],
+    named: bool,
+    selection: Selection,
+    old: tuple[str, ...],
+    new: tuple[str, ...],
+    boots: int | None,
+    shard: str,
+    out: Path | None,
+) -> Status:
+    """Measure two sides in turn, and judge the difference. Exits with 1 on a regression.
+
+    By default the sides are the scenario's unpatched and patched variants, in its headline case.
+    Repeat an interrupted command with the same --out to resume it.
+
+    \b
+    A TERM is one of:
+      VARIANT          a variant of the scenario
+      rev=REVISION     a git revision of the one --tree
+      base=NAME        a base
+      kernel=WHAT      a Linux base, a source tree or a linux-image .deb
+      qemu=PATH        a QEMU binary
+      PARAMETER=VALUE  as for --set
+    """
+    if not named:
+        raise InputError("Name a scenario to measure. `virtfix list` shows them.")
+    selection = replace(selection, headline=True)
+    terms = sides.parse("--old", old), sides.parse("--new", new)
+    job = bench.Job(scenarios, selection, *terms, boots, _shard(shard))
+    with output.claim(out) as folder:
+        results = bench.run(rig, job, folder)
+        output.publish(results, folder)
+    for result in results.scenarios:
+        table.show_result(result, rig.accel)
+    progress.say(f"Results, logs and report.html are in {folder}")
+    return results.status

@@ -1,0 +1,1 @@
+"""Regression jobs: two sides measured in turn, and a judge of their difference."""
