@@ -1,6 +1,8 @@
 """Open vSwitch, built from a source tree or taken from Debian's binaries."""
 
 import shutil
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -49,19 +51,17 @@ class OvsBuild:
         return elf.build_id(self.folder / "bin" / "ovs-vswitchd")
 
 
-def build(rig: Rig, recipe: Recipe) -> OvsBuild:
+def build(rig: Rig, recipe: Recipe, options: Sequence[str] = ()) -> OvsBuild:
+    """`options` go to `configure`, after the rig's own."""
     if "binary" in bases.named(recipe.base).packages and not (recipe.tree or recipe.fixes):
         return _debian_binaries(rig, recipe.base)
     source = rig.source(recipe)
     if source.read("vswitchd/vswitch.ovsschema") is None:
         raise InputError(f"{source.root} is not Open vSwitch. Give the top of its source tree.")
+    name = f"ovs-{source.name}" + (f"-{digest(options)[:8]}" if options else "")
 
     def make(folder: Path, log: Path) -> None:
-        with workspace.checkout(rig.cache, f"ovs-{source.name}", _sources(source)) as (
-            copy,
-            objects,
-        ):
-            _configure(rig, copy, objects, log)
+        with configured(rig, source, name, options) as (copy, objects):
             # Generated headers come first: automake orders them only for the `all` target.
             (objects / "generated.mk").write_text("generated: $(BUILT_SOURCES)\n")
             for goals in (("-f", "Makefile", "-f", "generated.mk", "generated"), PROGRAMS):
@@ -73,7 +73,17 @@ def build(rig: Rig, recipe: Recipe) -> OvsBuild:
             shutil.copy(copy / "vswitchd" / "vswitch.ovsschema", folder)
 
     key = (source.only(lambda path: not path.startswith(_PROSE)).key, _CONFIGURE, PROGRAMS)
-    return OvsBuild(rig.cache.entry(f"ovs-{source.name}", key, f"Building {recipe}", make))
+    return OvsBuild(rig.cache.entry(name, key, f"Building {recipe}", make))
+
+
+@contextmanager
+def configured(
+    rig: Rig, source: Tree, name: str, options: Sequence[str] = ()
+) -> Iterator[tuple[Path, Path]]:
+    """The workspace of this name, ready for `make`: its sources, and its folder for objects."""
+    with workspace.checkout(rig.cache, name, _sources(source)) as (copy, objects):
+        _configure(rig, copy, objects, (*_CONFIGURE, *options), rig.cache.log(f"configure-{name}"))
+        yield copy, objects
 
 
 def _sources(source: Tree) -> Tree:
@@ -82,11 +92,11 @@ def _sources(source: Tree) -> Tree:
     return source.only(lambda path: path not in generated and not path.endswith((".o", ".lo")))
 
 
-def _configure(rig: Rig, copy: Path, objects: Path, log: Path) -> None:
-    stamp = objects / f"configured-{digest(_CONFIGURE)[:16]}"
+def _configure(rig: Rig, copy: Path, objects: Path, options: Sequence[str], log: Path) -> None:
+    stamp = objects / f"configured-{digest(options)[:16]}"
     if not (stamp.exists() and (copy / "configure").exists()):
         process.run(["autoreconf", "--install", "--force"], log, cwd=copy)
-        argv = [f"../{copy.name}/configure", *_CONFIGURE]
+        argv = [f"../{copy.name}/configure", *options]
         process.run(argv, log, cwd=objects, env=rig.build_env)
         stamp.touch()
 

@@ -1,0 +1,41 @@
+"""What the scenarios of the OVS statistics fixes share."""
+
+import json
+from typing import Any
+
+from virtfix.guest import Guest
+from virtfix.rig import Recipe
+
+USERSPACE_FIXES = ("skip-link-stats", "batched-stats", "quiet-reconfigure")
+STOCK_OVS = Recipe("ovs-3.5")
+PATCHED_OVS = Recipe("ovs-3.5", USERSPACE_FIXES)
+# IPv6 is built in, so the patched kernel is built whole. The stock one must be built alike.
+STOCK_KERNEL = Recipe("linux-5.10", from_source=True)
+PATCHED_KERNEL = Recipe("linux-5.10", ("snmp-inline",), from_source=True)
+
+Row = dict[str, Any]
+
+
+def list_interfaces(*columns: str) -> tuple[str, ...]:
+    """The command whose output `interfaces` reads."""
+    return "ovs-vsctl", "--format=json", f"--columns=name,{','.join(columns)}", "list", "Interface"
+
+
+def interfaces(listing: str) -> dict[str, Row]:
+    """The rows by name. An empty column is None, and a map is a dict."""
+    table = json.loads(listing)
+    rows = (dict(zip(table["headings"], map(_plain, row), strict=True)) for row in table["data"])
+    return {row["name"]: row for row in rows}
+
+
+def _plain(value: object) -> object:
+    match value:
+        case ["map", list(pairs)]:
+            return dict(pairs)
+        case ["set", []]:
+            return None
+    return value
+
+
+def ip_batch(guest: Guest, *commands: str) -> None:
+    guest.run("ip", "-batch", "-", stdin="".join(f"{line}\n" for line in commands).encode())

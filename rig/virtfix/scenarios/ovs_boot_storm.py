@@ -1,0 +1,215 @@
+"""Taps are created, set up and added to a bridge one at a time, as when a host's VMs all start."""
+
+import re
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import median
+
+from virtfix import flamegraph, netlinkcount, ovsguest, programs
+from virtfix.errors import RigError
+from virtfix.guest import Guest
+from virtfix.machine import Machine
+from virtfix.paths import GUEST
+from virtfix.rig import Recipe, Rig
+from virtfix.scenario import Case, Metric, Scenario, Trial, Variant
+from virtfix.scenarios import _ovs_stats
+from virtfix.scenarios._ovs_stats import PATCHED_KERNEL, PATCHED_OVS, STOCK_KERNEL, STOCK_OVS
+
+STATISTICS_INTERVAL_S = 5
+SAMPLES_PER_S = 199
+FOLDED = "stacks.folded"
+#: ovs-storm sends this type of frame, and listens on this port.
+_PROBE_FLOW = "priority=1,dl_type=0x88b5,actions=output:60000"
+_STORM_TIMEOUT_S = 4 * 3600
+
+
+@dataclass
+class Storm:
+    """A fresh ovs-vswitchd with an empty bridge."""
+
+    trial: Trial
+    guest: Guest
+    pid: int
+    #: The process that keeps the taps open, once they exist.
+    holder: int | None = None
+
+    def command(self, forward: bool = False) -> tuple[object, ...]:
+        taps = "open" if self.trial.params["carrier"] else "closed"
+        ports, client = self.trial.params["ports"], self.trial.params["client"]
+        return "ovs-storm", "br0", ports, client, taps, "forward" if forward else "silent"
+
+    def check(self, output: str) -> None:
+        """Every tap must have become a port, and show the state that it was given."""
+        self.holder = int(_figures(output, "holder")[0])
+        listing = self.guest.run(*_ovs_stats.list_interfaces("ofport", "admin_state", "link_state"))
+        rows = _ovs_stats.interfaces(listing.stdout)
+        state = "up" if self.trial.params["carrier"] else "down"
+        for name in (f"tap{number}" for number in range(self.trial.integer("ports"))):
+            row = rows[name]
+            if (row["ofport"] or 0) < 1 or (row["admin_state"], row["link_state"]) != ("up", state):
+                raise RigError(f"The storm left a port like this: {row}", self.guest.command_log)
+
+    def cpu_ms(self) -> tuple[float, float]:
+        """The time that the main thread has run, and that all threads have."""
+        found = ("grep", "-r", "--include=schedstat", "", f"/proc/{self.pid}/task")
+        lines = self.guest.run(*found, check=False).stdout
+        times = {int(tid): int(ns) / 1e6 for tid, ns in re.findall(r"(\d+)/schedstat:(\d+)", lines)}
+        return times[self.pid], sum(times.values())
+
+
+@contextmanager
+def _fresh(trial: Trial, guest: Guest) -> Iterator[Storm]:
+    guest.modprobe("tun")
+    storm = Storm(trial, guest, ovsguest.start(guest, trial.ovs()))
+    guest.run("ovs-vsctl", "add-br", "br0")
+    guest.run("ovs-ofctl", "del-flows", "br0")
+    guest.run("ovs-ofctl", "add-flow", "br0", _PROBE_FLOW)
+    yield storm
+    ovsguest.stop(guest)
+    links = re.findall(r"^(tap\d+|sink) ", guest.run("ip", "-brief", "link").stdout, re.MULTILINE)
+    # As a group they go at once. Singly, each waits for RCU.
+    _ovs_stats.ip_batch(guest, *(f"link set {name} group 1" for name in links), "link del group 1")
+    guest.run("kill", storm.holder)
+    guest.run("ovs-dpctl", "del-dp", "ovs-system")
+    guest.run("rm", "/etc/openvswitch/conf.db")
+
+
+def _figures(output: str, name: str) -> list[float]:
+    return [float(text) for text in re.findall(rf"^{name} (\S+)$", output, re.MULTILINE)]
+
+
+def _counts(storm: Storm) -> dict[str, float]:
+    ports = storm.trial.integer("ports")
+    with netlinkcount.counter(storm.guest) as counter:
+        started = time.monotonic()
+        busy, output = counter.during(storm.pid, *storm.command(), timeout_s=_STORM_TIMEOUT_S)
+        intervals = 1 + (time.monotonic() - started) // STATISTICS_INTERVAL_S
+        storm.check(output)
+        # Long enough to hold one whole update, wherever in the interval it starts.
+        idle, _ = counter.during(storm.pid, "sleep", 1.5 * STATISTICS_INTERVAL_S + ports / 100)
+    return {
+        "netlink_requests_per_port": busy.requests / ports,
+        "netlink_reply_bytes_per_port": busy.bytes_besides_statistics_dumps / ports,
+        "inet6_stats_sums_per_port": busy.inet6_sums / ports,
+        "statistics_dumps_per_interval": busy.statistics_dumps / intervals,
+        "idle_requests_per_interval": idle.busiest_window(0.9 * STATISTICS_INTERVAL_S),
+    }
+
+
+def _times(storm: Storm) -> dict[str, float]:
+    forward = bool(storm.trial.params["carrier"])
+    before = storm.cpu_ms()
+    output = storm.guest.run(*storm.command(forward), timeout_s=_STORM_TIMEOUT_S).stdout
+    after = storm.cpu_ms()
+    storm.check(output)
+    (storm.trial.out / "storm.txt").write_text(output)
+    memory = re.findall(r"VmHWM:\s*(\d+) kB", storm.guest.read(f"/proc/{storm.pid}/status"))
+    return {
+        "main_thread_cpu_ms": after[0] - before[0],
+        "vswitchd_cpu_ms": after[1] - before[1],
+        "storm_s": _figures(output, "storm")[0] / 1000,
+        "vswitchd_memory_mib": int(memory[0]) / 1024,
+        **({"port_ready_ms": median(_figures(output, "ready"))} if forward else {}),
+    }
+
+
+def _profile(storm: Storm) -> dict[str, float]:
+    """Sample the whole guest, except while it idles."""
+    guest, trial = storm.guest, storm.trial
+    record = ("perf", "record", "-a", "-g", "-e", "cpu-clock:I", "-F", SAMPLES_PER_S, "-B", "-N")
+    record_storm = (*record, "--no-bpf-event", "-o", "/run/perf.data", "--", *storm.command())
+    storm.check(guest.run(*record_storm, timeout_s=_STORM_TIMEOUT_S).stdout)
+    script = ("perf", *flamegraph.PERF_SCRIPT, "--no-inline", "-i", "/run/perf.data")
+    guest.run("save-output", "/run/perf.txt", *script, timeout_s=_STORM_TIMEOUT_S)
+    stacks = flamegraph.fold(guest.read("/run/perf.txt"))
+    flamegraph.write_folded(stacks, trial.out / FOLDED)
+    title = f"{trial.variant.name}: {trial.params['ports']} ports"
+    flamegraph.draw(stacks, trial.out / "flamegraph.svg", title)
+    if not trial.variant.options.get("frame_pointers", True):
+        return {}
+    return {"bridge_run_share": flamegraph.share(stacks, "bridge_run")}
+
+
+#: Each is a storm of its own, so that no probe disturbs a time.
+_PASSES: Mapping[str, Callable[[Storm], dict[str, float]]] = {
+    "counts": _counts,
+    "times": _times,
+    "profile": _profile,
+}
+
+
+def _machine(trial: Trial) -> Machine:
+    storm = programs.build(trial.rig, "ovs-storm", ["rig/guest/ovs-storm.c"])
+    tools = (storm, netlinkcount.program(trial.rig), GUEST / "save-output")
+    memory_mib = 1024 * (1 + trial.integer("ports") // 1000)
+    machine = Machine(trial.kernel(), memory_mib=memory_mib, programs=tools)
+    return ovsguest.install(machine, trial.ovs())
+
+
+def _measure(trial: Trial, guest: Guest) -> dict[str, float]:
+    values: dict[str, float] = {}
+    for name, run in _PASSES.items():
+        if trial.params["measure"] in (name, "all"):
+            with _fresh(trial, guest) as storm:
+                values |= run(storm)
+    return values
+
+
+def _draw_differences(rig: Rig, out: Path) -> None:
+    for patched in out.glob(f"patched/*/1/{FOLDED}"):
+        case = patched.parent.parent.name
+        if (stock := out / "stock" / case / "1" / FOLDED).exists():
+            before, after = flamegraph.read_folded(stock), flamegraph.read_folded(patched)
+            title = "stock, in blue where patched does less"
+            flamegraph.draw_difference(before, after, patched.with_name("difference.svg"), title)
+
+
+_PER_PORT = Metric("per port", "lower")
+_MS = Metric("ms", "lower", "time")
+
+SCENARIO = Scenario(
+    name="ovs-boot-storm",
+    summary="What ovs-vswitchd asks of the kernel while ports are added one at a time",
+    variants=(
+        Variant(
+            "legacy",
+            "Linux 5.10, Debian's OVS 2.15",
+            (STOCK_KERNEL, Recipe("ovs-2.15", reference=True)),
+            {"frame_pointers": False},
+        ),
+        Variant("stock", "Linux 5.10, unpatched OVS", (STOCK_KERNEL, STOCK_OVS)),
+        Variant("kernel", "Patched Linux 5.10, unpatched OVS", (PATCHED_KERNEL, STOCK_OVS)),
+        Variant("userspace", "Linux 5.10, patched OVS", (STOCK_KERNEL, PATCHED_OVS)),
+        Variant("patched", "Patched Linux 5.10, patched OVS", (PATCHED_KERNEL, PATCHED_OVS)),
+        Variant(
+            "upstream", "Linux 6.1, unpatched OVS", (Recipe("linux-6.1", reference=True), STOCK_OVS)
+        ),
+    ),
+    pair=("stock", "patched"),
+    cases=(
+        Case("storm", {"ports": 200, "carrier": True, "client": "vsctl", "measure": "all"}),
+        Case("100-ports", {"ports": 100, "measure": "counts"}, ("stock", "patched")),
+        Case("400-ports", {"ports": 400, "measure": "counts"}, ("patched",)),
+    ),
+    metrics={
+        "netlink_requests_per_port": _PER_PORT,
+        "netlink_reply_bytes_per_port": Metric("bytes", "lower"),
+        "inet6_stats_sums_per_port": _PER_PORT,
+        "statistics_dumps_per_interval": Metric("dumps", "lower"),
+        "idle_requests_per_interval": Metric("requests", "lower"),
+        "main_thread_cpu_ms": _MS,
+        "vswitchd_cpu_ms": _MS,
+        "port_ready_ms": _MS,
+        "storm_s": Metric("s", "lower", "time"),
+        "vswitchd_memory_mib": Metric("MiB", "lower"),
+        "bridge_run_share": Metric("ratio", "lower", "time"),
+    },
+    machine=_machine,
+    measure=_measure,
+    allowed={"ports": range(1, 10_001), "client": ("vsctl", "rpc"), "measure": ("all", *_PASSES)},
+    shares_boots=True,
+    finish=_draw_differences,
+)

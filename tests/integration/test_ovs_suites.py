@@ -1,0 +1,71 @@
+"""Open vSwitch's own tests, and OVS-DPDK, with the whole userspace series applied."""
+
+import re
+import shutil
+import subprocess
+from functools import partial
+
+import pytest
+
+from virtfix import kernel, ovsbuild, ovsguest, ovssuite, qemu, stack
+from virtfix.machine import Machine
+from virtfix.paths import GUEST
+from virtfix.rig import Recipe
+
+pytestmark = pytest.mark.nightly
+
+LINUX = Recipe("linux-5.10")
+KERNEL_GROUPS = [f"--keywords={group}" for group in ("datapath,ping", "interface", "slow-path")]
+DPDK_DRIVERS = ("librte_mempool_ring.so.23", "librte_net_virtio.so.23")
+PINGS = 20
+
+
+def patched(base):
+    series = stack.all_series()["ovs/userspace"]
+    return Recipe(base, tuple(sorted({patch.fix for patch in series.patches(base)})))
+
+
+def assert_no_new_failure(run, logs, options):
+    """Stock runs only what failed."""
+    outcomes = run(recipe=patched("ovs-3.5"), logs=logs / "patched", options=options)
+    assert any(outcome.result == "ok" for outcome in outcomes)
+    if failures := ovssuite.failed(outcomes):
+        again = ovssuite.selecting(failures)
+        stock = run(recipe=Recipe("ovs-3.5"), logs=logs / "stock", options=again)
+        excused = {outcome.title for outcome in ovssuite.failed(stock)}
+        assert [failure for failure in failures if failure.title not in excused] == []
+
+
+def test_make_check(rig, tmp_path):
+    assert_no_new_failure(partial(ovssuite.check, rig), tmp_path, [])
+
+
+def test_make_check_kernel(rig, tmp_path):
+    assert_no_new_failure(partial(ovssuite.check_kernel, rig, linux=LINUX), tmp_path, KERNEL_GROUPS)
+
+
+def with_libraries(build, folder):
+    """The guest has no DPDK, so it gets the host's."""
+    shutil.copytree(build.folder, folder)
+    (folder / "lib").mkdir()
+    drivers = [f"/usr/lib/x86_64-linux-gnu/{name}" for name in DPDK_DRIVERS]
+    needed = subprocess.check_output(["ldd", *(folder / "bin").iterdir(), *drivers], text=True)
+    for library in {*drivers, *re.findall(r"=> (/\S+)", needed)}:
+        shutil.copy(library, folder / "lib")
+    return ovsbuild.OvsBuild(folder)
+
+
+def test_dpdk_forwards_through_vhost_user(rig, tmp_path):
+    built = ovsbuild.build(rig, patched("ovs-3.1"), ["--with-dpdk=shared"])
+    build = with_libraries(built, tmp_path / "dpdk")
+    machine = Machine(
+        kernel.build(rig, LINUX), memory_mib=2048, programs=(GUEST / "ovs-dpdk-pair",)
+    )
+    with qemu.boot(rig, ovsguest.install(machine, build), tmp_path) as guest:
+        guest.run("ovs-dpdk-pair", build.folder.name, timeout_s=900)
+        guest.run("ip", "netns", "exec", "vm", "ping", "-A", "-c", PINGS, "-w", 200, "10.0.0.1")
+        folder = f"/opt/virtfix/ovs/{build.folder.name}"
+        ofctl = ("env", f"LD_LIBRARY_PATH={folder}/lib", f"{folder}/bin/ovs-ofctl")
+        port = guest.run(*ofctl, "dump-ports", "unix:/run/host/br0.mgmt", "vhost0").stdout
+    received, sent = map(int, re.findall(r"[rt]x pkts=(\d+)", port))
+    assert min(received, sent) >= PINGS
