@@ -8,6 +8,7 @@
 
 #define PAGE VIOSCSI_PAGE_BYTES
 #define WORD sizeof(uint64_t)
+#define STEP 0x9e3779b97f4a7c15 /* odd, so no two words of the pattern are equal */
 
 struct buffer *buffers_new(const struct buffer_shape *shape, unsigned count)
 {
@@ -52,24 +53,44 @@ static uint64_t *word_at(const struct buffer *buffer, size_t offset)
 
 static uint64_t pattern(uint64_t first, size_t offset)
 {
-	return (first + offset / WORD) * 0x9e3779b97f4a7c15; /* odd, so no two words are equal */
+	return (first + offset / WORD) * STEP;
+}
+
+/* Sets the words, or compares them. Returns the bits that differed. */
+static inline uint64_t visit(const struct buffer *buffer, uint64_t first, size_t stride, bool set)
+{
+	size_t bytes = buffer->shape.bytes;
+	uint64_t differences = 0;
+
+	for (size_t offset = 0; offset < bytes;) {
+		uint64_t *word = word_at(buffer, offset), value = pattern(first, offset);
+		size_t run = PAGE - (buffer->shape.page_offset + offset) % PAGE;
+
+		if (stride > WORD)
+			run = WORD;
+		else if (run > bytes - offset)
+			run = bytes - offset;
+		/* A page at a time: under emulation, finding each word would take most of the run. */
+		for (uint64_t *end = word + run / WORD; word < end; word++, value += STEP) {
+			if (set)
+				*word = value;
+			else
+				differences |= *word ^ value;
+		}
+		if (stride == WORD || offset == bytes - WORD)
+			offset += run;
+		else
+			offset = offset + stride < bytes ? offset + stride : bytes - WORD;
+	}
+	return differences;
 }
 
 void buffer_fill(const struct buffer *buffer, uint64_t first, size_t stride)
 {
-	size_t last = buffer->shape.bytes - WORD;
-
-	for (size_t offset = 0; offset < last; offset += stride)
-		*word_at(buffer, offset) = pattern(first, offset);
-	*word_at(buffer, last) = pattern(first, last);
+	visit(buffer, first, stride, true);
 }
 
 bool buffer_matches(const struct buffer *buffer, uint64_t first, size_t stride)
 {
-	size_t last = buffer->shape.bytes - WORD;
-
-	for (size_t offset = 0; offset < last; offset += stride)
-		if (*word_at(buffer, offset) != pattern(first, offset))
-			return false;
-	return *word_at(buffer, last) == pattern(first, last);
+	return !visit(buffer, first, stride, false);
 }

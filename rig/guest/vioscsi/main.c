@@ -1,6 +1,7 @@
 /*
  * vioscsi-initiator: runs the vioscsi limits module, or a model of upstream, on a real device.
- * It takes the device from the kernel, overwrites the start of its first disk, and prints JSON.
+ * It takes the device from the kernel, overwrites the start of its first disk, and prints a
+ * JSON report for each policy.
  */
 #include <err.h>
 #include <errno.h>
@@ -11,13 +12,24 @@
 
 #include "workload.h"
 
-#define USAGE                                                                                  \
-	"usage: vioscsi-initiator [--policy NAME] [--physical-breaks N] [--long-chains] [--dump]\n" \
-	"\t[--negotiate] [--request-kib N] [--page-offset N] [--run-pages N] [--milliseconds N]\n"  \
-	"\tPCI-ADDRESS"
+#define USAGE                                                                              \
+	"usage: vioscsi-initiator [--physical-breaks N] [--dump] [--negotiate]\n"          \
+	"\t[--request-kib N] [--page-offset N] [--run-pages N] [--milliseconds N]\n"       \
+	"\tPCI-ADDRESS POLICY..."
+#define MAX_POLICIES 8
+#define TURN_SECONDS 0.025
+
+struct contender {
+	struct driver driver;
+	struct outcome checked, timed;
+	uint64_t careful_commands;
+	double seconds;
+};
 
 struct options {
-	const char *address, *policy;
+	const char *address;
+	char **policies;
+	unsigned policy_count;
 	VIOSCSI_SETTINGS settings;
 	bool negotiate;
 	struct buffer_shape shape;
@@ -39,9 +51,7 @@ static unsigned number(const char *name, unsigned least, unsigned most)
 static struct options parse(int argc, char **argv)
 {
 	static const struct option known[] = {
-		{"policy", required_argument, NULL, 'p'},
 		{"physical-breaks", required_argument, NULL, 'b'},
-		{"long-chains", no_argument, NULL, 'l'},
 		{"dump", no_argument, NULL, 'd'},
 		{"negotiate", no_argument, NULL, 'n'},
 		{"request-kib", required_argument, NULL, 'k'},
@@ -50,20 +60,14 @@ static struct options parse(int argc, char **argv)
 		{"milliseconds", required_argument, NULL, 'm'},
 		{0},
 	};
-	struct options options = {.policy = "patched", .shape = {2 << 20, 512, 1}, .milliseconds = 1000};
+	struct options options = {.shape = {2 << 20, 512, 1}, .milliseconds = 1000};
 	int letter, index;
 
 	while ((letter = getopt_long(argc, argv, "", known, &index)) != -1) {
 		switch (letter) {
-		case 'p':
-			options.policy = optarg;
-			break;
 		case 'b':
 			options.settings.has_physical_breaks = 1;
 			options.settings.physical_breaks = number(known[index].name, 0, UINT32_MAX);
-			break;
-		case 'l':
-			options.settings.long_chains = 1;
 			break;
 		case 'd':
 			options.settings.dump_mode = 1;
@@ -87,11 +91,13 @@ static struct options parse(int argc, char **argv)
 			errx(2, USAGE);
 		}
 	}
-	if (optind != argc - 1)
+	if (argc - optind < 2 || argc - optind > 1 + MAX_POLICIES)
 		errx(2, USAGE);
 	if (options.shape.page_offset % 8)
 		errx(2, "--page-offset takes a multiple of 8");
 	options.address = argv[optind];
+	options.policies = argv + optind + 1;
+	options.policy_count = (unsigned)(argc - optind - 1);
 	return options;
 }
 
@@ -100,43 +106,72 @@ static void field(const char *name, uint64_t value)
 	printf("  \"%s\": %" PRIu64 ",\n", name, value);
 }
 
-int main(int argc, char **argv)
+static void print(const struct contender *contender, const struct transport *transport,
+		  size_t request_bytes)
 {
-	struct options options = parse(argc, argv);
-	struct transport transport = transport_open(options.address, options.negotiate);
-	const VIOSCSI_DEVICE *device = &transport.device;
-	struct driver driver = driver_new(options.policy, device, &options.settings);
-	/* Dump mode's small transfers suit every device. */
-	struct driver careful = driver_new("patched", device, &(VIOSCSI_SETTINGS){.dump_mode = 1});
-	struct outcome checked = {0}, timed = {0};
-	struct workload *work;
-	double seconds;
-
-	work = workload_new(miniport_new(&transport), &careful, &options.shape);
-	workload_check(work, &driver, &checked);
-	seconds = workload_time(work, &driver, options.milliseconds / 1e3, &timed);
+	const struct outcome *checked = &contender->checked, *timed = &contender->timed;
+	const struct tally *tally = &contender->driver.tally;
+	const VIOSCSI_DEVICE *device = &transport->device;
 
 	puts("{");
-	field("features", transport.features);
+	field("features", transport->features);
 	field("queue_size", device->queue_size);
 	field("seg_max", device->seg_max);
 	field("max_sectors", device->max_sectors);
 	field("indirect", device->indirect);
 	field("max_buf_elements", device->max_buf_elements);
-	field("max_transfer_length", driver.limits.max_transfer_length);
-	field("queue_depth", driver.limits.queue_depth);
-	field("commands", driver.tally.commands);
-	field("bytes", driver.tally.bytes);
-	field("descriptors", driver.tally.descriptors);
-	field("longest_chain", driver.tally.longest_chain);
-	field("chain_violations", driver.tally.chain_violations);
-	field("max_sectors_violations", driver.tally.max_sectors_violations);
-	field("short_lists", driver.tally.short_lists);
-	field("careful_commands", careful.tally.commands);
-	field("requests", checked.requests + timed.requests);
-	field("failed_ios", checked.failed + timed.failed);
-	field("corrupt_ios", checked.corrupt + timed.corrupt);
-	field("timed_good_bytes", (timed.requests - timed.failed - timed.corrupt) * options.shape.bytes);
-	printf("  \"timed_seconds\": %.6f\n}\n", seconds);
+	field("max_transfer_length", contender->driver.limits.max_transfer_length);
+	field("queue_depth", contender->driver.limits.queue_depth);
+	field("commands", tally->commands);
+	field("bytes", tally->bytes);
+	field("descriptors", tally->descriptors);
+	field("longest_chain", tally->longest_chain);
+	field("chain_violations", tally->chain_violations);
+	field("max_sectors_violations", tally->max_sectors_violations);
+	field("short_lists", tally->short_lists);
+	field("careful_commands", contender->careful_commands);
+	field("requests", checked->requests + timed->requests);
+	field("failed_ios", checked->failed + timed->failed);
+	field("corrupt_ios", checked->corrupt + timed->corrupt);
+	field("timed_good_bytes", (timed->requests - timed->failed - timed->corrupt) * request_bytes);
+	printf("  \"timed_seconds\": %.6f\n}", contender->seconds);
+}
+
+/* Short turns, so that a host whose speed drifts treats them all alike. */
+static void race(struct workload *work, struct contender *contenders, unsigned count, double seconds)
+{
+	for (bool more = true; more;) {
+		more = false;
+		for (struct contender *c = contenders; c < contenders + count; c++) {
+			c->seconds += workload_time(work, &c->driver, TURN_SECONDS, &c->timed);
+			more |= c->seconds < seconds;
+		}
+	}
+}
+
+int main(int argc, char **argv)
+{
+	struct options options = parse(argc, argv);
+	struct transport transport = transport_open(options.address, options.negotiate);
+	/* Dump mode's small transfers suit every device. */
+	struct driver careful =
+		driver_new("patched", &transport.device, (VIOSCSI_SETTINGS){.dump_mode = 1});
+	struct workload *work = workload_new(miniport_new(&transport), &careful, &options.shape);
+	struct contender contenders[MAX_POLICIES] = {0};
+
+	for (unsigned i = 0; i < options.policy_count; i++) {
+		struct contender *c = &contenders[i];
+
+		c->driver = driver_new(options.policies[i], &transport.device, options.settings);
+		workload_check(work, &c->driver, &c->checked);
+		c->careful_commands = careful.tally.commands;
+		careful.tally.commands = 0;
+	}
+	race(work, contenders, options.policy_count, options.milliseconds / 1e3);
+	for (unsigned i = 0; i < options.policy_count; i++) {
+		fputs(i ? ", " : "[", stdout);
+		print(&contenders[i], &transport, options.shape.bytes);
+	}
+	puts("]");
 	return 0;
 }

@@ -16,10 +16,11 @@
 #define WRITE_16 0x8a
 
 static const struct policy policies[] = {
-	{"mm195", ModelLimitsMm195, ModelListAppend, MODEL_INITIAL_RESPONSE},
-	{"mm237", ModelLimitsMm237, ModelListAppend, MODEL_INITIAL_RESPONSE},
-	{"mm322", ModelLimitsMm322, ModelListAppend, MODEL_INITIAL_RESPONSE},
-	{"patched", VioScsiComputeLimits, VioScsiListAppend, VIOSCSI_RESPONSE_UNWRITTEN},
+	{"mm195", ModelLimitsMm195, ModelListAppend, MODEL_INITIAL_RESPONSE, false},
+	{"mm237", ModelLimitsMm237, ModelListAppend, MODEL_INITIAL_RESPONSE, false},
+	{"mm322", ModelLimitsMm322, ModelListAppend, MODEL_INITIAL_RESPONSE, false},
+	{"patched", VioScsiComputeLimits, VioScsiListAppend, VIOSCSI_RESPONSE_UNWRITTEN, false},
+	{"patched-long", VioScsiComputeLimits, VioScsiListAppend, VIOSCSI_RESPONSE_UNWRITTEN, true},
 };
 
 /* As an SRB extension, it lies in memory that the device can reach. */
@@ -45,20 +46,20 @@ struct chain {
 	unsigned count;
 };
 
-struct driver driver_new(const char *policy, const VIOSCSI_DEVICE *device,
-			 const VIOSCSI_SETTINGS *settings)
+struct driver driver_new(const char *policy, const VIOSCSI_DEVICE *device, VIOSCSI_SETTINGS settings)
 {
 	for (size_t i = 0; i < sizeof(policies) / sizeof(*policies); i++) {
 		struct driver driver = {.policy = &policies[i]};
 
 		if (strcmp(policy, driver.policy->name))
 			continue;
-		if (!driver.policy->limits(device, settings, &driver.limits))
+		settings.long_chains = driver.policy->long_chains;
+		if (!driver.policy->limits(device, &settings, &driver.limits))
 			errx(1, "the device is too small for any transfer: ring %u, seg_max %u",
 			     device->queue_size, device->seg_max);
 		return driver;
 	}
-	errx(2, "unknown policy '%s': use mm195, mm237, mm322 or patched", policy);
+	errx(2, "unknown policy '%s': use mm195, mm237, mm322, patched or patched-long", policy);
 }
 
 struct miniport *miniport_new(const struct transport *transport)

@@ -12,6 +12,7 @@ struct policy {
 	int (*limits)(const VIOSCSI_DEVICE *, const VIOSCSI_SETTINGS *, VIOSCSI_LIMITS *);
 	int (*append)(VIOSCSI_LIST *, unsigned long long address, unsigned length);
 	uint8_t initial_response;
+	bool long_chains;
 };
 
 /* Taken from each chain as it is sent, without the help of the policy. */
@@ -42,8 +43,7 @@ struct miniport;
 enum submission { SENT, BUSY, REFUSED };
 
 /* These exit on failure. */
-struct driver driver_new(const char *policy, const VIOSCSI_DEVICE *device,
-			 const VIOSCSI_SETTINGS *settings);
+struct driver driver_new(const char *policy, const VIOSCSI_DEVICE *device, VIOSCSI_SETTINGS settings);
 struct miniport *miniport_new(const struct transport *transport);
 
 /* Whether the queue depth allows one more command. Without it, do not submit. */

@@ -8,7 +8,7 @@
 #define EVERY_WORD sizeof(uint64_t)
 #define SAMPLE_STRIDE (64 << 10)
 /* Sleeping between polls leaves the host's cores to the device. */
-#define POLL_US 100
+#define POLL_US 250
 #define SILENCE_SECONDS 60
 #define READY_TRIES 8
 
@@ -189,6 +189,7 @@ struct workload *workload_new(struct miniport *port, struct driver *careful,
 
 void workload_check(struct workload *work, struct driver *driver, struct outcome *outcome)
 {
+	work->generation++;
 	run(work, &(struct pass){driver, true, EVERY_WORD, 0, outcome});
 	outcome->corrupt += run_carefully(work, false);
 	work->generation++;

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from pathlib import Path
 from typing import cast, get_args
+from weakref import WeakKeyDictionary
 
 from virtfix import backend
 from virtfix.backend import Overlong
@@ -14,11 +15,22 @@ from virtfix.rig import Recipe
 from virtfix.scenario import Case, Metric, Scenario, Trial, Variant
 from virtfix.scsidevice import ScsiDevice
 from virtfix.vioscsi import initiator
-from virtfix.vioscsi.limits import Settings
 
 _LARGEST_REQUEST_KIB = 16 << 10
 _PACKED_FEATURE = 1 << 34
 _QEMU: dict[str, Value] = {"device": "qemu", "latency_us": 0}
+
+#: Each is the initiator's policy of that name.
+_VARIANTS = {
+    **{
+        tag: f"A model of upstream's limits at {tag}, not the Windows driver"
+        for tag in ("mm195", "mm237", "mm322")
+    },
+    "patched": "Our limits module, in a Linux initiator",
+    "patched-long": "Our limits module with the long-chain opt-in, in a Linux initiator",
+}
+#: Reports that were measured in a guest, and that their variants have yet to collect.
+_WAITING: WeakKeyDictionary[Guest, dict[object, dict[str, initiator.Report]]] = WeakKeyDictionary()
 
 _HEADLINE = Case(
     "backend",
@@ -36,13 +48,14 @@ _HEADLINE = Case(
         "page_offset": 512,
         "run_pages": 1,
         "milliseconds": 1000,
+        "interleave": True,
     },
 )
 
 
 def _counted(name: str, params: Mapping[str, Value]) -> Case:
     """A case whose claims are all about counts, and so needs little time."""
-    return Case(name, {"milliseconds": 100, **params})
+    return Case(name, {"milliseconds": 50, "interleave": False, **params})
 
 
 _CASES = (
@@ -94,34 +107,33 @@ def _machine(trial: Trial) -> Machine:
     )
 
 
-def _measure(trial: Trial, guest: Guest) -> Mapping[str, float]:
-    device, options = _device(trial.params, backend.build(trial.rig)), trial.variant.options
-    settings = Settings(
-        dump=bool(trial.params["dump"]),
-        physical_breaks=trial.integer("physical_breaks") or None,
-        long_chains=bool(options["long_chains"]),
-    )
-    report = initiator.run(
-        guest,
-        guest.handle(device),
-        str(options["policy"]),
-        settings,
+def _report(trial: Trial, guest: Guest, device: ScsiDevice) -> initiator.Report:
+    """Variants that are interleaved are all measured when the first of them is asked for."""
+    workload = initiator.Workload(
         request_kib=trial.integer("request_kib"),
         milliseconds=trial.integer("milliseconds"),
         page_offset=trial.integer("page_offset"),
         run_pages=trial.integer("run_pages"),
+        physical_breaks=trial.integer("physical_breaks") or None,
+        dump=bool(trial.params["dump"]),
     )
+    name = trial.variant.name
+    waiting = _WAITING.setdefault(guest, {}).setdefault((device, workload), {})
+    if name not in waiting:
+        policies = list(_VARIANTS) if trial.params["interleave"] else [name]
+        waiting.update(initiator.run(guest, guest.handle(device), policies, workload))
+    return waiting.pop(name)
+
+
+def _measure(trial: Trial, guest: Guest) -> Mapping[str, float]:
+    device = _device(trial.params, backend.build(trial.rig))
+    report = _report(trial, guest, device)
     (trial.out / "initiator.json").write_text(report.model_dump_json(indent=2))
     packed = bool(report.features & _PACKED_FEATURE)
     found = (report.queue_size, report.max_sectors, report.indirect, packed)
     if found != (device.ring_size, device.max_sectors, device.indirect, device.packed):
         raise RigError(f"The initiator found another device than {device}.", guest.command_log)
     return {name: getattr(report, name) for name in _METRICS}
-
-
-def _variant(name: str, summary: str, policy: str, long_chains: bool = False) -> Variant:
-    options: dict[str, Value] = {"policy": policy, "long_chains": long_chains}
-    return Variant(name, summary, (Recipe("linux-5.10"),), options)
 
 
 _METRICS = {
@@ -137,13 +149,8 @@ _METRICS = {
 SCENARIO = Scenario(
     name="vioscsi-large-io",
     summary="vioscsi's limits module and models of upstream's, run by a Linux program, not Windows",
-    variants=(
-        *(
-            _variant(tag, f"A model of upstream's limits at {tag}, not the Windows driver", tag)
-            for tag in ("mm195", "mm237", "mm322")
-        ),
-        _variant("patched", "Our limits module, in a Linux initiator", "patched"),
-        _variant("patched-long", "Our limits module with the long-chain opt-in", "patched", True),
+    variants=tuple(
+        Variant(name, summary, (Recipe("linux-5.10"),)) for name, summary in _VARIANTS.items()
     ),
     pair=("mm322", "patched"),
     cases=_CASES,

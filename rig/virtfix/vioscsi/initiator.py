@@ -1,8 +1,10 @@
 """The user-space initiator of rig/guest/vioscsi, which runs the limits module on a real device."""
 
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from pydantic import BaseModel
+from pydantic import BaseModel, TypeAdapter
 
 from virtfix import programs
 from virtfix.errors import RigError
@@ -12,7 +14,6 @@ from virtfix.rig import Rig
 from virtfix.scsidevice import ScsiHost
 from virtfix.scsifigures import QueueFigures
 from virtfix.vioscsi import library
-from virtfix.vioscsi.limits import Settings
 
 PROGRAM = "vioscsi-initiator"
 #: Requests in flight. Each has its own extent, from the start of target 0, which is overwritten.
@@ -68,50 +69,49 @@ def build(rig: Rig) -> Path:
     return programs.build(rig, PROGRAM, [str(path.relative_to(ROOT)) for path in files])
 
 
+@dataclass(frozen=True)
+class Workload:
+    request_kib: int
+    #: Of timed reads, for each policy.
+    milliseconds: int
+    #: Where each buffer starts in its first page.
+    page_offset: int = 512
+    #: How many of a buffer's pages in a row are physical neighbours.
+    run_pages: int = 1
+    physical_breaks: int | None = None
+    dump: bool = False
+    #: Take the provisional limit on a buffer's elements, if the device offers it.
+    negotiate: bool = False
+
+
 def run(
-    guest: Guest,
-    host: ScsiHost,
-    policy: str,
-    settings: Settings,
-    *,
-    request_kib: int,
-    milliseconds: int,
-    page_offset: int = 512,
-    run_pages: int = 1,
-    negotiate: bool = False,
-) -> Report:
-    """Take the device from the guest's kernel, and run the workload on it.
+    guest: Guest, host: ScsiHost, policies: Sequence[str], workload: Workload
+) -> dict[str, Report]:
+    """Take the device from the guest's kernel, and run the workload under each policy.
 
-    Each buffer starts `page_offset` bytes into a page, and `run_pages` of its pages in a row are
-    physical neighbours. With `negotiate`, the provisional limit on a buffer's elements is taken
-    if the device offers it. On our back end, the initiator's counts must agree with the device's.
+    A policy is one of `limits.POLICIES`, or patched-long. Their timed reads take short turns.
+    On our back end, the initiator's counts must agree with the device's.
     """
-    values = {
-        "policy": policy,
-        "physical-breaks": settings.physical_breaks,
-        "request-kib": request_kib,
-        "milliseconds": milliseconds,
-        "page-offset": page_offset,
-        "run-pages": run_pages,
-    }
-    flags = {"long-chains": settings.long_chains, "dump": settings.dump, "negotiate": negotiate}
-    words = [f"--{name}={value}" for name, value in values.items() if value is not None]
-    words += [f"--{name}" for name, wanted in flags.items() if wanted]
+    options = [
+        f"--{name.replace('_', '-')}" + ("" if value is True else f"={value}")
+        for name, value in asdict(workload).items()
+        if value is not None and value is not False
+    ]
     before = host.figures() if host.backend else None
-    done = guest.run(PROGRAM, *words, host.pci_address(guest))
-    report = Report.model_validate_json(done.stdout)
+    done = guest.run(PROGRAM, *options, host.pci_address(guest), *policies)
+    reports = TypeAdapter(list[Report]).validate_json(done.stdout)
     if before is not None:
-        _compare(report, (host.figures() - before).total, guest.command_log)
-    return report
+        _compare(reports, (host.figures() - before).total, guest.command_log)
+    return dict(zip(policies, reports, strict=True))
 
 
-def _compare(report: Report, seen: QueueFigures, log: Path) -> None:
+def _compare(reports: Sequence[Report], seen: QueueFigures, log: Path) -> None:
     broken = seen.violations
     counts = {
-        "commands": (report.commands + report.careful_commands, seen.commands),
+        "commands": (sum(each.commands + each.careful_commands for each in reports), seen.commands),
         # The data of a command goes one way, so a chain that breaks the larger limit breaks both.
         "chains beyond a limit": (
-            report.chain_violations,
+            sum(each.chain_violations for each in reports),
             max(broken.queue_size, broken.seg_max, broken.max_buf_elements),
         ),
     }
