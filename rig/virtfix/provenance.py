@@ -16,6 +16,7 @@ def new_results(rig: Rig) -> results.Results:
         command=["virtfix", *sys.argv[1:]],
         started=datetime.now(UTC).isoformat(timespec="seconds"),
         fingerprint=_fingerprint(rig),
+        scenarios=[],
     )
 
 

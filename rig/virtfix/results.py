@@ -4,12 +4,13 @@ from enum import StrEnum
 from pathlib import Path
 from typing import Literal
 
-from pydantic import BaseModel, ConfigDict, FiniteFloat
+from pydantic import BaseModel, ConfigDict, FiniteFloat, field_validator
 
 from virtfix import tables
 from virtfix.errors import Status
 
 FILE_NAME = "results.json"
+FORMAT = 1
 
 Value = bool | int | float | str
 
@@ -157,7 +158,7 @@ class BaseResult(Record):
 
 
 class Results(Record):
-    format: Literal[1] = 1
+    format: int = FORMAT
     #: The arguments that repeat the run.
     command: list[str] = []
     started: str = ""
@@ -165,7 +166,14 @@ class Results(Record):
     #: True while bench still has samples to take.
     unfinished: bool = False
     bases: dict[str, BaseResult] = {}
-    scenarios: list[ScenarioResult] = []
+    scenarios: list[ScenarioResult]
+
+    @field_validator("format")
+    @classmethod
+    def _readable(cls, value: int) -> int:
+        if value != FORMAT:
+            raise ValueError(f"this is format {value}, which needs a newer virtfix")
+        return value
 
     @property
     def status(self) -> Status:

@@ -37,7 +37,8 @@ def load(path: Path, shape: type[T]) -> T:
     except ValidationError as error:
         first = error.errors()[0]
         place = ".".join(map(str, first["loc"])) or "the top level"
-        raise InputError(f"{path}: {place}: {first['msg']}. Correct the file.") from error
+        reason = first["msg"].removeprefix("Value error, ")
+        raise InputError(f"{path}: {place}: {reason}. Is it the right file?") from error
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path} cannot be parsed: {error}. Correct the file.") from error
 

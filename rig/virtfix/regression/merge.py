@@ -16,9 +16,7 @@ def merge(paths: Sequence[Path], out: Path) -> Results:
     folders = [(path if path.is_dir() else path.parent).resolve() for path in paths]
     if out in folders:
         raise InputError(f"{out} holds one of the parts. Give another --out.")
-    merged = Results(
-        command=parts[0].command, started=parts[0].started, fingerprint=parts[0].fingerprint
-    )
+    merged = parts[0].model_copy()
     scenarios: dict[str, ScenarioResult] = {}
     for path, part in zip(paths, parts, strict=True):
         merged.bases |= part.bases
