@@ -85,7 +85,7 @@ class Document:
         if name is None:
             return [Span(0, len(self.text))]
         if self.is_c:
-            tops = csyntax.parse(self.text)
+            tops = list(csyntax.parse(self.text))
             # The children of a nameless block, such as extern "C", are at file level too.
             tops += [child for top in tops if not top.names for child in top.children]
             return [Span(top.start, top.end) for top in tops if name in top.names]

@@ -8,6 +8,7 @@ statement begins and ends.
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import lru_cache
 
 _COMMENT = r"/\*.*?(?:\*/|\Z)|//(?:\\\r?\n|[^\n])*"
 _LITERAL = r""""(?:\\\r\n|\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])*'"""
@@ -47,18 +48,20 @@ class Statement:
             yield from child.walk()
 
 
-def comments(text: str) -> list[Token]:
-    return [Token(m[0], m.start(), m.end()) for m in _TOKEN.finditer(text) if m["comment"]]
+@lru_cache(maxsize=8)
+def comments(text: str) -> tuple[Token, ...]:
+    return tuple(Token(m[0], m.start(), m.end()) for m in _TOKEN.finditer(text) if m["comment"])
 
 
-def parse(text: str) -> list[Statement]:
+@lru_cache(maxsize=8)
+def parse(text: str) -> tuple[Statement, ...]:
     """Any text parses. Nesting deeper than Python's stack raises RecursionError."""
     parser = _Parser(_tokens(text))
     statements = parser.block()
     while parser.peek():  # a stray closing brace
         parser.position += 1
         statements += parser.block()
-    return statements
+    return tuple(statements)
 
 
 def _tokens(text: str) -> list[Token]:

@@ -29,6 +29,7 @@ PAGE_KIB = 4
 MAX_BUFFER_MIB = 256
 _BUFFERS = "/dev/shm/virtfix-fio"
 _SLACK_S = 300
+_INTERRUPTED = 128
 _COMMON: Options = {
     "thread": 1,
     "clocksource": "clock_gettime",  # calibrating the TSC is slow under emulation
@@ -37,7 +38,7 @@ _COMMON: Options = {
     "verify_fatal": 1,
     "verify_state_save": 0,
 }
-_CHECKSUMS: Options = {"verify": "crc32c", "verify_interval": f"{PAGE_KIB}k"}
+_CHECKSUMS: Options = {"verify": "xxhash", "verify_interval": f"{PAGE_KIB}k"}
 # What a timed write stores, over and over. No page starts as its neighbour does, since the length
 # is odd, so pages that arrive out of order show.
 _FILLER: Options = {"verify": "pattern", "verify_pattern": f"0x{bytes(range(1, 252)).hex()}"}
@@ -62,8 +63,10 @@ class Workload:
     in_turn: bool = False
     #: No two neighbouring pages of a buffer are neighbours in physical memory, except by chance.
     fragmented: bool = False
-    #: The timed pass checks what it reads, and no pass follows. This is for small blocks.
+    #: The timed pass checks what it reads, and no pass follows. fio then reads no block twice, so
+    #: the pass also ends with its region.
     check_while_timing: bool = False
+    engine: str = "libaio"
 
     def __post_init__(self) -> None:
         if self.block_kib <= 0 or self.block_kib % PAGE_KIB:
@@ -91,7 +94,7 @@ class Result:
     ios: int
     mib: float
     seconds: float
-    #: fio's JSON, among the guest's logs.
+    #: fio's own JSON.
     raw: Path
 
     @property
@@ -111,6 +114,7 @@ class _Direction(BaseModel):
 
 class _JobReport(BaseModel):
     jobname: str
+    error: int
     read: _Direction
     write: _Direction
 
@@ -123,12 +127,14 @@ class _Report(BaseModel):
 class Running:
     workload: Workload
     job: Job
+    #: Where fio's JSON goes.
+    out: Path
 
     def wait(self, timeout_s: float | None = None) -> Result:
-        """Raises GuestTimeout if the IO does not end, and RigError if it fails or is corrupt."""
+        """Raises GuestTimeout if the IO has not ended, and RigError if it fails or is corrupt."""
         workload = self.workload
         timeout_s = timeout_s or _SLACK_S + workload.seconds * len(workload.disks)
-        raw, jobs = _collect(self.job, timeout_s)
+        raw, jobs = _collect(self.job, self.out, timeout_s)
         timed = [
             job.write if workload.pattern == "write" else job.read
             for job in jobs
@@ -137,7 +143,7 @@ class Running:
         if len(timed) != len(workload.disks) or not all(j.io_bytes * j.runtime_ms for j in timed):
             raise RigError(f"fio moved no data on {workload.disks[0]}.", raw)
         if workload.pattern == "write":
-            self._check_writes([job.io_bytes for job in timed], timeout_s)
+            self._check_writes([job.io_bytes for job in timed])
         return Result(
             ios=sum(job.total_ios for job in timed),
             mib=sum(job.io_bytes for job in timed) / 2**20,
@@ -145,7 +151,11 @@ class Running:
             raw=raw,
         )
 
-    def _check_writes(self, written_bytes: list[int], timeout_s: float) -> None:
+    def interrupt(self) -> None:
+        """End a timed pass that checks its own reads, once the IO in flight has completed."""
+        self.job.guest.run("kill", "-INT", self.job.pid)
+
+    def _check_writes(self, written_bytes: list[int]) -> None:
         """A run of its own, as a short timed pass may not have covered its region."""
         # In new buffers, since the old ones hold the filler already.
         workload = replace(self.workload, fragmented=False)
@@ -154,21 +164,25 @@ class Running:
             (name, {**options, "size": min(written, workload.region_kib << 10)})
             for (name, options), written in zip(sections, written_bytes, strict=True)
         ]
-        _collect(_launch(self.job.guest, limited), timeout_s)
+        _collect(_launch(self.job.guest, limited), self.out, _SLACK_S)
 
 
-def run(guest: Guest, workload: Workload) -> Result:
-    return start(guest, workload).wait()
+def run(guest: Guest, workload: Workload, out: Path | None = None) -> Result:
+    """fio's JSON goes to `out`, or among the guest's logs."""
+    return start(guest, workload, out).wait()
 
 
-def fill(guest: Guest, workload: Workload) -> None:
+def fill(guest: Guest, workload: Workload, out: Path | None = None) -> None:
     """The first pass alone, in large blocks, for `start(filled=True)`."""
     large = {**_FILL, "bs": f"{math.gcd(workload.region_kib, 256)}k", "iodepth": 4}
-    _collect(_launch(guest, _pass("fill", replace(workload, fragmented=False), large)), _SLACK_S)
+    sections = _pass("fill", replace(workload, fragmented=False), large)
+    _collect(_launch(guest, sections), out or guest.logs, _SLACK_S)
 
 
-def start(guest: Guest, workload: Workload, *, filled: bool = False) -> Running:
-    return Running(workload, _launch(guest, _passes(workload, filled)))
+def start(
+    guest: Guest, workload: Workload, out: Path | None = None, *, filled: bool = False
+) -> Running:
+    return Running(workload, _launch(guest, _passes(workload, filled)), out or guest.logs)
 
 
 def _launch(guest: Guest, sections: Iterable[Section]) -> Job:
@@ -180,20 +194,22 @@ def _launch(guest: Guest, sections: Iterable[Section]) -> Job:
     return guest.start("fio", "--output-format=json", "-", stdin=text.encode())
 
 
-def _collect(job: Job, timeout_s: float) -> tuple[Path, list[_JobReport]]:
+def _collect(job: Job, out: Path, timeout_s: float) -> tuple[Path, list[_JobReport]]:
     done = job.wait(timeout_s=timeout_s, check=False)
-    logs = job.guest.logs
-    raw = logs / f"fio-{len(list(logs.glob('fio-*.json'))) + 1:02}.json"
+    raw = out / f"fio-{len(list(out.glob('fio-*.json'))) + 1:02}.json"
     # Warnings can precede the JSON.
     warnings, brace, report = done.stdout.partition("{")
     raw.write_text(brace + report)
-    if done.status:
-        reason = (done.stderr or warnings).strip()[:600]
-        raise RigError(f"fio's IO failed, or its data is corrupt: {reason}", raw)
+    failure = f"fio's IO failed, or its data is corrupt: {(done.stderr or warnings).strip()[:600]}"
+    if done.status not in (0, _INTERRUPTED):
+        raise RigError(failure, raw)
     try:
-        return raw, _Report.model_validate_json(brace + report).jobs
+        jobs = _Report.model_validate_json(brace + report).jobs
     except ValidationError as error:
         raise RigError("fio's report is not the JSON that fio 3 writes.", raw) from error
+    if any(each.error for each in jobs):
+        raise RigError(failure, raw)
+    return raw, jobs
 
 
 def _passes(workload: Workload, filled: bool) -> Iterator[Section]:
@@ -208,7 +224,7 @@ def _passes(workload: Workload, filled: bool) -> Iterator[Section]:
     if not filled:
         yield from _pass("fill", workload, _FILL)
     if workload.check_while_timing:
-        yield from _pass("timed", workload, {**timed, **_CHECKSUMS})
+        yield from _pass("timed", workload, {**timed, **_CHECKSUMS, "time_based": 0})
     else:
         yield from _pass("timed", workload, timed)
         yield from _pass("check", workload, {"rw": "read", **_CHECKSUMS})
@@ -233,7 +249,7 @@ def _pass(name: str, workload: Workload, options: Options) -> Iterator[Section]:
     for index, disk in enumerate(workload.disks):
         job: dict[str, object] = {
             "filename": disk.replace(":", r"\:"),
-            "ioengine": "libaio",
+            "ioengine": workload.engine,
             "direct": 1,
             "offset": f"{workload.disks[:index].count(disk) * workload.region_kib}k",
             "size": f"{workload.region_kib}k",

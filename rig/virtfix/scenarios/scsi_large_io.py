@@ -1,0 +1,144 @@
+"""How large are the commands that reach the device, and do their chains fit the ring?"""
+
+from collections.abc import Mapping
+from itertools import product
+from typing import cast
+
+from virtfix import backend, fio, scsiguest
+from virtfix.errors import GuestTimeout
+from virtfix.guest import Guest
+from virtfix.machine import Machine
+from virtfix.scenario import Case, Metric, Scenario, Trial
+from virtfix.scenarios import _scsi
+from virtfix.scsidevice import ScsiDevice
+
+_DEVICES = ("backend", "qemu")
+_PATTERNS = ("read", "write")
+_BLOCKS_KIB = (64, 256, 1024, 4096)
+_LOOK_EVERY_S = 2
+#: IO has stalled if the driver refuses this many commands, and none completes meanwhile.
+_STALL_RETRIES = 200
+_PATIENCE_S = 600
+
+
+def _workload(trial: Trial, path: str) -> fio.Workload:
+    return fio.Workload(
+        (path,),
+        pattern=cast(fio.Pattern, trial.params["pattern"]),
+        block_kib=trial.integer("block_kib"),
+        depth=trial.integer("depth"),
+        seconds=trial.integer("seconds"),
+        fragmented=bool(trial.params["fragmented"]),
+    )
+
+
+def _device(trial: Trial) -> ScsiDevice:
+    return ScsiDevice(
+        backend.build(trial.rig) if trial.params["device"] == "backend" else None,
+        ring_size=trial.integer("ring_size"),
+        indirect=bool(trial.params["indirect"]),
+        packed=bool(trial.params["packed"]),
+        size_mib=2 * fio.MAX_BUFFER_MIB,
+    )
+
+
+def _machine(trial: Trial) -> Machine:
+    _workload(trial, "")  # refuses bad parameters before anything boots
+    return _scsi.machine(trial, _device(trial))
+
+
+def _measure(trial: Trial, guest: Guest) -> Mapping[str, float]:
+    host, (disk, *_) = guest.handle(_device(trial)), scsiguest.disks(guest)
+    scsiguest.watch_overlong_commands(guest, trial.integer("ring_size"))
+    completed = disk.completions()
+    figures = host.figures() if host.backend else None
+
+    result = _wait_unless_stalled(fio.start(guest, _workload(trial, disk.path), trial.out), disk)
+
+    overlong = scsiguest.overlong_commands(guest)
+    values: dict[str, float] = {"io_completed": int(bool(result)), "overlong_commands": overlong}
+    if figures:
+        seen = host.figures() - figures
+        (trial.out / "backend.json").write_text(seen.model_dump_json())
+        values["chain_violations"] = seen.total.violations.any
+        values["longest_chain"] = max(seen.total.chain_elements, default=0)
+    elif result:
+        # QEMU accepts such chains in silence, so the guest's count is the only one.
+        values["chain_violations"] = overlong
+    if result:
+        values["throughput_mib_s"] = result.mib_per_s
+        values["commands_per_mib"] = (disk.completions() - completed).per_mib
+    return values
+
+
+def _wait_unless_stalled(running: fio.Running, disk: scsiguest.Disk) -> fio.Result | None:
+    """A stall is told from a slow machine by counting retries, not seconds."""
+    completed, retries = disk.completions(), 0
+    for _ in range(int(_PATIENCE_S + running.workload.seconds) // _LOOK_EVERY_S):
+        try:
+            return running.wait(_LOOK_EVERY_S)
+        except GuestTimeout:
+            overlong = scsiguest.overlong_commands(disk.guest)
+            if (now := disk.completions()) != completed:
+                completed, retries = now, scsiguest.overlong_commands(disk.guest)
+            elif overlong - retries >= _STALL_RETRIES:
+                return None
+    return running.wait(_LOOK_EVERY_S)
+
+
+def _sweep() -> list[Case]:
+    """Grouped by device, so that each boots once."""
+    return [
+        Case(
+            f"{'qemu-' * (device == 'qemu')}{pattern}-{kib}k",
+            {"device": device, "pattern": pattern, "block_kib": kib},
+        )
+        for device, pattern, kib in product(_DEVICES, _PATTERNS, _BLOCKS_KIB)
+        if (device, pattern, kib) != ("backend", "read", 1024)
+    ]
+
+
+SCENARIO = Scenario(
+    name="scsi-large-io",
+    summary="Large transfers from fragmented memory, and chains that fit the ring",
+    variants=_scsi.STOCK_AND_PATCHED,
+    pair=("stock", "patched"),
+    cases=(
+        Case(
+            "read-1024k",
+            {
+                "device": "backend",
+                "pattern": "read",
+                "block_kib": 1024,
+                "depth": 8,
+                "seconds": 2,
+                "cpus": 1,
+                "fragmented": True,
+                # vhost-user-scsi-pci's default. It gives QEMU's own device the same seg_max, 126.
+                "ring_size": 128,
+                "indirect": True,
+                "packed": False,
+            },
+        ),
+        *_sweep(),
+        Case("ring-64", {"ring_size": 64}),
+        Case("ring-64-direct", {"ring_size": 64, "indirect": False}),
+    ),
+    metrics={
+        "throughput_mib_s": Metric("MiB/s", "higher", "time"),
+        "commands_per_mib": Metric("commands/MiB", "lower"),
+        "chain_violations": Metric("commands", "lower"),
+        "overlong_commands": Metric("commands", "lower"),
+        "longest_chain": Metric("descriptors", "higher"),
+        "io_completed": Metric("boolean", "higher"),
+    },
+    machine=_machine,
+    measure=_measure,
+    allowed={
+        **_scsi.ALLOWED,
+        "device": _DEVICES,
+        "pattern": _PATTERNS,
+        "ring_size": _scsi.RING_SIZES,
+    },
+    shares_boots=True,
+)
