@@ -13,6 +13,7 @@
  *   start          enable those of the first three queues that are not, and set DRIVER_OK
  *   reset-queue    reset the selected queue
  *   direct=N       from now on, the first N elements stay in the ring, and the rest go in a table
+ *   await=N        create /run/limit-probe-N, and wait until it is gone
  *   tag=N          from now on, write and expect data that is made from this number
  *
  * Steps that print one line:
@@ -31,6 +32,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include "dma.h"
@@ -184,6 +186,17 @@ static void reset_queue(void)
 		usleep(1000);
 }
 
+static void await_removal(unsigned number)
+{
+	char path[40];
+
+	snprintf(path, sizeof(path), "/run/limit-probe-%u", number);
+	if (mknod(path, S_IFREG | 0600, 0))
+		err(1, "%s", path);
+	while (!access(path, F_OK))
+		usleep(100000);
+}
+
 static void step_with(const char *name, uint64_t number)
 {
 	if (!strcmp(name, "features")) {
@@ -197,6 +210,8 @@ static void step_with(const char *name, uint64_t number)
 		*registers.max_buf_elements = (uint32_t)number;
 	} else if (!strcmp(name, "direct")) {
 		direct = (unsigned)number;
+	} else if (!strcmp(name, "await")) {
+		await_removal((unsigned)number);
 	} else if (!strcmp(name, "tag")) {
 		tag = (unsigned)number;
 	} else if (!strcmp(name, "read") || !strcmp(name, "write")) {

@@ -7,7 +7,6 @@ from virtfix.longchains import MAX_BUF_ELEMENTS
 from virtfix.machine import Machine
 from virtfix.scsidevice import ScsiDevice
 from virtfix.vioscsi import initiator
-from virtfix.vioscsi.limits import Settings
 
 pytestmark = pytest.mark.nightly
 
@@ -106,9 +105,8 @@ class TestVioscsi:
     @pytest.mark.parametrize("name", NAMES)
     def test_vioscsi_keeps_to_the_negotiated_limit(self, rig, guest, name):
         host, segments = guest.handle(device(rig, name)), DEVICES[name][2]
-        report = initiator.run(
-            guest, host, "patched", Settings(), request_kib=1024, milliseconds=50, negotiate=True
-        )
+        workload = initiator.Workload(request_kib=1024, milliseconds=50, negotiate=True)
+        report = initiator.run(guest, host, ["patched"], workload)["patched"]
         assert bool(report.max_buf_elements) == bool(segments)
         assert report.longest_chain == (segments or SEG_MAX) + scsiguest.HEADER_DESCRIPTORS
         assert (report.chain_violations, report.failed_ios, report.corrupt_ios) == (0, 0, 0)

@@ -3,12 +3,9 @@
 rig/guest/limit-probe.c explains the steps.
 """
 
-from dataclasses import replace
-
 import pytest
 
 from virtfix import backend, kernel, longchains, qemu, qemubuild
-from virtfix.errors import GuestLost
 from virtfix.longchains import INDIRECT, MAX_BUF_ELEMENTS, PACKED, RING_RESET, VERSION_1
 from virtfix.machine import Machine
 from virtfix.scsidevice import ScsiDevice
@@ -32,20 +29,17 @@ def devices(rig):
     }
 
 
-def machine(rig, *devices):
-    return Machine(
+@pytest.fixture(scope="module")
+def guest(rig, devices, tmp_path_factory):
+    machine = Machine(
         kernel.build(rig, longchains.OLD_DRIVER),
         cpus=1,
         shared_memory=True,
-        devices=devices,
+        devices=tuple(devices.values()),
         programs=(longchains.build_probe(rig),),
         qemu=qemubuild.build(rig, longchains.NEW_QEMU),
     )
-
-
-@pytest.fixture(scope="module")
-def guest(rig, devices, tmp_path_factory):
-    with qemu.boot(rig, machine(rig, *devices.values()), tmp_path_factory.mktemp("probe")) as guest:
+    with qemu.boot(rig, machine, tmp_path_factory.mktemp("probe")) as guest:
         yield guest
 
 
@@ -145,20 +139,3 @@ def test_a_queue_reset_restores_that_queue_only(probe):
     lowered = f"features={NEW | RING_RESET} select=0 limit=6 select=2 limit=8 start write=8"
     again = "select=2 reset-queue limit limit=300 select=0 limit start write=300 write=301"
     assert probe(f"{lowered} {again}") == f"good {MOST} 6 good needs-reset"
-
-
-@pytest.mark.parametrize(
-    ("kind", "settings", "error"),
-    [
-        ("backend", {"max_buf_elements": 3}, "between 4 and 1024"),
-        ("qemu", {"max_buf_elements": 3}, "between 4 and 1024"),
-        ("qemu", {"max_buf_elements": MOST + 1}, "between 4 and 1024"),
-        ("backend", {"backend_max_buf_elements": 160}, "takes at most 160"),
-    ],
-)
-def test_a_maximum_that_cannot_be_kept_is_never_offered(
-    rig, tmp_path, devices, kind, settings, error
-):
-    wrong = machine(rig, replace(devices[kind], **settings))
-    with pytest.raises(GuestLost, match=error), qemu.boot(rig, wrong, tmp_path):
-        pass

@@ -14,7 +14,6 @@ from virtfix.scenario import Case, Metric, Scenario, Trial, Variant
 from virtfix.scenarios import _scsi
 from virtfix.scsidevice import ScsiDevice
 from virtfix.vioscsi import initiator
-from virtfix.vioscsi.limits import Settings
 
 _REQUEST_KIB = 1024
 _LINUX = ("stock", "patched")
@@ -110,15 +109,12 @@ def _with_linux(trial: Trial, guest: Guest, device: ScsiDevice) -> tuple[int, di
 
 
 def _with_initiator(trial: Trial, guest: Guest, device: ScsiDevice) -> tuple[int, dict[str, float]]:
-    report = initiator.run(
-        guest,
-        guest.handle(device),
-        "patched",
-        Settings(),
+    workload = initiator.Workload(
         request_kib=_REQUEST_KIB,
         milliseconds=1000 * trial.integer("seconds"),
         negotiate=bool(trial.variant.options["negotiate"]),
     )
+    report = initiator.run(guest, guest.handle(device), ["patched"], workload)["patched"]
     (trial.out / "initiator.json").write_text(report.model_dump_json(indent=2))
     if report.failed_ios or report.corrupt_ios:
         raise RigError(
