@@ -39,13 +39,15 @@ void disk_open_file(struct disk *disk, const char *path)
 {
 	int fd = open(path, O_RDWR | O_CLOEXEC);
 	off_t bytes = fd < 0 ? -1 : lseek(fd, 0, SEEK_END);
-	char full[PATH_MAX];
+	char full[PATH_MAX], magic[4];
 
 	if (bytes < 0)
 		errx(EXIT_BAD_INPUT, "Cannot serve %s: %s. Give --file a writable raw image.", path,
 		     strerror(errno));
 	if (bytes < BLOCK_BYTES)
 		errx(EXIT_BAD_INPUT, "%s is smaller than one block. Size it with truncate(1).", path);
+	if (pread(fd, magic, sizeof(magic), 0) == sizeof(magic) && !memcmp(magic, "QFI\xfb", sizeof(magic)))
+		errx(EXIT_BAD_INPUT, "%s is a qcow image. Make a raw one with qemu-img convert.", path);
 	*disk = (struct disk){NULL, fd, (uint64_t)bytes / BLOCK_BYTES,
 			      fnv1a(realpath(path, full) ? full : path)};
 }

@@ -2,11 +2,12 @@
 
 import shutil
 import socket
+import struct
 import subprocess
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -91,11 +92,16 @@ def _dpdk_version(rig: Rig) -> str:
             ) from None
 
 
-def read_figures(socket_path: Path) -> Figures:
-    """Raises OSError if no back end serves this vhost-user socket."""
+def read_figures(socket_path: Path, pid: int | None = None) -> Figures:
+    """Raises OSError unless a back end, with this pid if one is given, serves the socket."""
     with socket.socket(socket.AF_UNIX) as line:
         line.settimeout(_ANSWER_TIMEOUT_S)
         line.connect(f"{socket_path}.figures")
+        peer, _, _ = struct.unpack(
+            "iII", line.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+        )
+        if pid not in (None, peer):
+            raise ConnectionError("another process has the socket")
         with line.makefile("rb") as stream:
             answer = stream.read()
     try:
@@ -120,11 +126,10 @@ class Backend:
     def wait_until_up(self) -> None:
         deadline = time.monotonic() + _START_TIMEOUT_S
         while self.child.poll() is None and time.monotonic() < deadline:
-            try:
-                read_figures(self.socket)
+            with suppress(OSError):
+                read_figures(self.socket, self.child.pid)
                 return
-            except OSError:
-                time.sleep(0.02)
+            time.sleep(0.02)
         reason = process.cause(self.log)
         if self.child.returncode == Status.BAD_INPUT:
             raise InputError(reason)
