@@ -30,7 +30,7 @@ class _Bisectable(click.Command):
             ctx.exit(_ABORT)
 
     def invoke(self, ctx: click.Context) -> None:
-        bisecting = ctx.params.pop("bisect")
+        bisecting = ctx.params["bisect"]
         try:
             status = super().invoke(ctx)
         except (VirtfixError, OSError) as error:
@@ -73,6 +73,7 @@ def command(
     new: tuple[str, ...],
     boots: int | None,
     shard: str,
+    bisect: bool,
     out: Path | None,
 ) -> Status:
     """Measure two sides in turn, and judge the difference. Exits with 1 on a regression.
@@ -93,7 +94,8 @@ def command(
         raise InputError("Name a scenario to measure. `virtfix list` shows them.")
     selection = replace(selection, headline=True)
     terms = sides.parse("--old", old), sides.parse("--new", new)
-    job = bench.Job(scenarios, selection, *terms, boots, _shard(shard))
+    # What a commit that crashed left unfinished is of no use to the next.
+    job = bench.Job(scenarios, selection, *terms, boots, _shard(shard), resume=not bisect)
     with output.claim(out) as folder:
         results = bench.run(rig, job, folder)
         output.publish(results, folder)

@@ -24,6 +24,8 @@ class Job:
     boots: int | None = None
     #: This part, counted from 1, of that many.
     shard: tuple[int, int] = (1, 1)
+    #: Whether to take up an unfinished run in the same folder.
+    resume: bool = True
 
 
 def _times(cells: Sequence[tuple[Scenario, Case]]) -> int:
@@ -38,7 +40,7 @@ def run(rig: Rig, job: Job, out: Path) -> Results:
     ours = matrix[job.shard[0] - 1 :: job.shard[1]]
     boots = job.boots or judge.samples_needed(_times(matrix), stray_boots=1)
     found = provenance.new_results(rig)
-    earlier = _interrupted(out, found)
+    earlier = _interrupted(out, found) if job.resume else {}
     found.unfinished = True
     # Until each is taken up again, so that a second interruption loses nothing.
     found.scenarios = list(earlier.values())

@@ -102,7 +102,7 @@ def test_other_content_under_the_pinned_version_is_refused(mirror):
 
 
 def test_a_mirror_signed_by_a_stranger_is_refused(mirror):
-    with pytest.raises(RigError, match="signatures couldn.t be verified"):
+    with pytest.raises(RigError, match="signatures couldn't be verified"):
         mirror.fetch(mirror.publish("1.0-1", signer="stranger"))
 
 

@@ -1,0 +1,92 @@
+"""The main job, run from an installed wheel outside the checkout, and its report in a browser."""
+
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+from selenium import webdriver
+from selenium.webdriver.common.by import By
+
+from virtfix import results
+from virtfix.paths import ROOT
+from virtfix.report import page
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    home = tmp_path_factory.mktemp("away from the checkout")
+    pip = (sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--no-build-isolation")
+    subprocess.run([*pip, "--target", home / "site", ROOT], check=True)
+    env = {**os.environ, "PYTHONPATH": str(home / "site")}
+    where = [sys.executable, "-c", "import virtfix.paths as p; print(p.ROOT)"]
+    assert subprocess.check_output(where, env=env, cwd=home, text=True).startswith(str(home))
+    pair = ("--variant", "stock", "--variant", "patched", "--set", "misses=20")
+    argv = [sys.executable, "-m", "virtfix", "prove", "ovs-upcall", *pair, "--out", "out"]
+    done = subprocess.run(argv, env=env, cwd=home, stdout=subprocess.PIPE, text=True, check=False)
+    return done, home / "out"
+
+
+@pytest.fixture(scope="module")
+def browser():
+    options = webdriver.ChromeOptions()
+    options.binary_location = shutil.which("chromium")
+    quiet = ("gpu", "quic", "background-networking", "component-update", "sync", "dev-shm-usage")
+    for word in ("--headless", "--no-first-run", *(f"--disable-{each}" for each in quiet)):
+        options.add_argument(word)
+    if os.geteuid() == 0:
+        options.add_argument("--no-sandbox")
+    options.set_capability("goog:loggingPrefs", {"browser": "ALL"})
+    with webdriver.Chrome(options, webdriver.ChromeService(shutil.which("chromedriver"))) as driver:
+        yield driver
+
+
+def show(browser, folder, tmp_path):
+    """Opens the report away from its folder, where it must stand alone."""
+    shutil.copy(folder / page.FILE_NAME, tmp_path / "alone.html")
+    browser.get((tmp_path / "alone.html").as_uri())
+
+
+def test_the_installed_command_proves_the_cure(run):
+    done, out = run
+    assert (done.returncode, "ovs-upcall: pass" in done.stdout) == (0, True)
+    found = results.load(out)
+    stock, patched = found.scenarios[0].variants
+    assert stock.builds["ovs"] != patched.builds["ovs"]
+    assert found.bases["linux-5.10"].version.startswith("5.10.")
+
+
+def test_the_report_opens_with_the_verdicts_and_draws_the_herd(run, browser, tmp_path):
+    show(browser, run[1], tmp_path)
+    first = browser.find_element(By.TAG_NAME, "table")
+    assert (first.get_attribute("id"), "pass ovs-upcall" in first.text) == ("verdicts", True)
+    herds = browser.find_elements(By.CLASS_NAME, "herd")
+    assert ["handler" in herd.text for herd in herds] == [True, True]
+    widths = [
+        image.get_property("naturalWidth") for image in browser.find_elements(By.TAG_NAME, "img")
+    ]
+    assert len(widths) > len(herds)
+    assert all(widths)
+    assert browser.find_element(By.ID, "command").text.startswith("virtfix prove ovs-upcall")
+    assert browser.get_log("browser") == []
+    browser.set_window_size(500, 900)
+    assert browser.execute_script(
+        "const e = document.documentElement; return e.scrollWidth <= e.clientWidth"
+    )
+
+
+def test_text_stays_text_and_flame_graphs_are_kept_apart(run, browser, tmp_path):
+    text = "</pre><script>document.title='run'</script> $x^$"
+    found = results.load(run[1])
+    found.command, found.scenarios[0].variants[0].name = ["virtfix", text], text
+    (tmp_path / "ovs-upcall").mkdir()
+    svg = '<svg><text id="frame">main</text></svg>"></iframe>'
+    svg += '<script>top.document.title="run"</script>'
+    (tmp_path / "ovs-upcall/flames.svg").write_text(svg)
+    page.write(found, tmp_path)
+    show(browser, tmp_path, tmp_path)
+    assert browser.title == "virtfix: ovs-upcall"
+    assert "<script>" in browser.find_element(By.ID, "command").text
+    browser.switch_to.frame(browser.find_element(By.TAG_NAME, "iframe"))
+    assert browser.find_element(By.ID, "frame").text == "main"
