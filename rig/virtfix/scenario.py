@@ -93,6 +93,8 @@ class Scenario:
     shares_boots: bool = False
     #: Whether a bare `virtfix prove` leaves it out.
     supporting: bool = False
+    #: Cases that a bare `virtfix prove` adds, because the headline case does not show the fault.
+    fault_cases: tuple[str, ...] = ()
     #: Says why this machine cannot run it, or returns None.
     skip: Callable[[Rig], str | None] = lambda rig: None
     #: Makes what needs all the trials, such as a difference of two profiles, in the given folder.

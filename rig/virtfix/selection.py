@@ -24,6 +24,8 @@ class Selection:
     without: Sequence[str] = ()
     #: Only the headline pair in the headline case, unless variants or cases are named.
     headline: bool = False
+    #: With the headline case, also those that it takes to show the fault.
+    fault_cases: bool = False
 
     def check(self, scenarios: Sequence[Scenario]) -> None:
         """Show a mistake in the options before the first build, and not after an hour."""
@@ -68,8 +70,10 @@ class Selection:
         headline, known = scenario.cases[0], {case.name: case for case in scenario.cases}
         if self.cases:
             wanted = {tables.pick(f"{scenario.name} case", name, known).name for name in self.cases}
+        elif self.headline or self.settings:
+            wanted = {headline.name, *(scenario.fault_cases if self.fault_cases else ())}
         else:
-            wanted = {headline.name} if self.headline or self.settings else set(known)
+            wanted = set(known)
         settings = dict(setting(scenario, key, text) for key, text in self.settings.items())
         return [
             replace(case, params={**headline.params, **case.params, **settings})

@@ -30,7 +30,7 @@ def command(
     A named scenario runs all its variants and cases. With no name, each main scenario runs its
     headline pair in its headline case.
     """
-    selection = replace(selection, headline=not named)
+    selection = replace(selection, headline=not named, fault_cases=not named)
     selection.check(scenarios)
     with output.claim(out) as folder:
         results = provenance.new_results(rig)
