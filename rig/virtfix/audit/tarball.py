@@ -1,0 +1,151 @@
+"""A report in a tar archive, read as a stream. Nothing is unpacked."""
+
+import bz2
+import gzip
+import lzma
+import posixpath
+import tarfile
+import zlib
+from collections.abc import Callable, Iterator
+from typing import IO, Any, cast
+
+from virtfix.audit.report import Place, Report, place_of
+from virtfix.errors import InputError
+
+MAX_UNPACKED_GIB = 64
+#: tarfile reads a member's extended header in one piece, whatever size the archive claims.
+_MAX_READ_BYTES = 2 << 20
+_MAX_PASSES = 4
+_COMPRESSED: dict[bytes, Callable[[IO[bytes]], Any]] = {
+    b"\xfd7zXZ\0": lzma.open,
+    b"\x1f\x8b": gzip.open,
+    b"BZh": bz2.open,
+}
+
+
+class _Damaged(Exception):
+    pass
+
+
+class _Forward:
+    """Lets tarfile skip through a stream, and holds it to the limits."""
+
+    def __init__(self, stream: IO[bytes]) -> None:
+        self._stream, self._position = stream, 0
+        self.last_read = b""
+
+    def read(self, size: int) -> bytes:
+        if not 0 <= size <= _MAX_READ_BYTES:
+            raise _Damaged(f"a header claims {size} bytes")
+        try:
+            self.last_read = self._stream.read(size)
+        except (OSError, EOFError, lzma.LZMAError, zlib.error) as error:
+            raise _Damaged(error) from error
+        if len(self.last_read) < size:
+            raise _Damaged("it ends too early")
+        self._position += size
+        return self.last_read
+
+    def seek(self, position: int) -> None:
+        if position < self._position:
+            raise _Damaged("a header points backwards")
+        while position > self._position:
+            self.read(min(position - self._position, _MAX_READ_BYTES))
+
+    def tell(self) -> int:
+        return self._position
+
+    def seekable(self) -> bool:
+        return True
+
+
+def recognised(start: bytes) -> bool:
+    return start.startswith(tuple(_COMPRESSED)) or start[257:262] == b"ustar"
+
+
+def read(archive: IO[bytes], start: bytes, title: str) -> Report:
+    """`start` is the archive's first bytes."""
+    report = Report()
+    try:
+        links = _pass(archive, start, report, place_of)
+        report.narrow(title)
+        for _ in range(_MAX_PASSES):
+            links = _unresolved(report, links)
+            if not (links and archive.seekable()):
+                break
+            archive.seek(0)
+            found = _pass(archive, start, report, links.get)
+            reached = {*found.values(), *report.unread}
+            for place in set(links.values()) - reached:
+                if place not in report.found.get(place.source, {}):
+                    report.skip(place, "it is a link to nothing")
+            links = found
+        for place in links.values():
+            report.skip(place, "it is a link that could not be followed")
+        report.narrow(title)
+    except (_Damaged, tarfile.TarError, RecursionError, ValueError) as error:
+        raise InputError(
+            f"{title} is not a whole tar archive: {error}. Copy it again, or unpack what is "
+            "there and give the folder."
+        ) from error
+    return report
+
+
+def _pass(
+    archive: IO[bytes], start: bytes, report: Report, wanted: Callable[[str], Place | None]
+) -> dict[str, Place]:
+    """Read the wanted files. Returns the wanted links, by the path that each leads to."""
+    links = {}
+    for tar, member in _members(archive, start):
+        path = _normal(member.name)
+        if not (place := wanted(path)):
+            continue
+        if member.issym() or member.islnk():
+            folder = posixpath.dirname(path) if member.issym() else ""
+            target = posixpath.normpath(posixpath.join(folder, member.linkname))
+            if target.startswith(("/", "../")) or not target.startswith(place.top):
+                report.skip(place, "it is a link out of the report")
+            else:
+                report.charge(len(target))
+                links[target] = place
+        elif member.issparse():
+            report.skip(place, "it is a sparse file")
+        elif member.isreg() and (content := tar.extractfile(member)):
+            report.add(place, content)
+    return links
+
+
+def _unresolved(report: Report, links: dict[str, Place]) -> dict[str, Place]:
+    """Most links lead to a file that was read under its own name, and need no second pass."""
+    return {
+        target: place
+        for target, place in links.items()
+        if not ((own := place_of(target)) and own in report.found.get(place.source, {}))
+    }
+
+
+def _normal(name: str) -> str:
+    return posixpath.normpath(name).lstrip("/")
+
+
+def _members(archive: IO[bytes], start: bytes) -> Iterator[tuple[tarfile.TarFile, tarfile.TarInfo]]:
+    openers = (opener for magic, opener in _COMPRESSED.items() if start.startswith(magic))
+    stream = next(openers, lambda plain: plain)(archive)
+    forward = _Forward(stream)
+    with tarfile.open(fileobj=cast(IO[bytes], forward), mode="r:", errors="replace") as tar:
+        while member := tar.next():
+            if tar.offset > MAX_UNPACKED_GIB << 30:
+                raise InputError(
+                    f"The archive unpacks to over {MAX_UNPACKED_GIB} GiB. Is it a sosreport?"
+                )
+            yield tar, member
+            # tarfile remembers every member, and a report can have a million.
+            cast(Any, tar).members.clear()
+    # tarfile takes a broken header for the end of the archive.
+    if any(forward.last_read):
+        raise _Damaged("a header is broken")
+    # A decompressor checks its checksum only at the end, just after the padding.
+    try:
+        stream.read(_MAX_READ_BYTES)
+    except (OSError, EOFError, lzma.LZMAError, zlib.error) as error:
+        raise _Damaged(error) from error
