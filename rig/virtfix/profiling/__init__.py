@@ -1,0 +1,1 @@
+"""Profiles of a host: taking one, reading one, and what it says."""
