@@ -1,0 +1,51 @@
+"""A guest toggles CR0.WP. Does KVM reset its MMU, and is write protection still right?"""
+
+from virtfix import kvmguest
+from virtfix.errors import RigError
+from virtfix.guest import Guest
+from virtfix.scenario import Case, Metric, Scenario, Trial, Variant
+
+#: Each way of changing the bit then comes after each other way, in both directions.
+_MIXED_ROUNDS = 60
+
+
+def measure(trial: Trial, guest: Guest) -> dict[str, float]:
+    toggles = trial.integer("toggles")
+    kvmguest.load(guest, bool(trial.params["nested_paging"]))
+    plain = kvmguest.run(guest, "toggle-wp", toggles, count=["kvm_mmu_reset_context"])
+    runs = (plain, kvmguest.run(guest, "toggle-wp-mixed", _MIXED_ROUNDS))
+    if any(run.device_reads < run.rounds for run in runs):
+        raise RigError("KVM did not emulate the test guest's writes.", guest.command_log)
+    figures = {
+        "mmu_resets_per_toggle": plain.counts[0] / toggles,
+        "wrong_direct_writes": sum(run.direct_errors for run in runs),
+        "wrong_emulated_writes": sum(run.emulated_errors for run in runs),
+    }
+    if plain.has_keys:
+        figures["wrong_keyed_writes"] = sum(run.key_errors for run in runs)
+    return figures
+
+
+SCENARIO = Scenario(
+    name="kvm-cr0-wp",
+    summary="MMU resets when a nested guest toggles CR0.WP",
+    variants=(
+        Variant("stock", "Linux 5.10, unpatched", (kvmguest.STOCK,)),
+        Variant("patched", "With the kvm stack", (kvmguest.PATCHED,)),
+    ),
+    pair=("stock", "patched"),
+    cases=(
+        Case("nested-paging", {"nested_paging": True, "toggles": 400}),
+        Case("shadow-paging", {"nested_paging": False}),
+    ),
+    metrics={
+        "mmu_resets_per_toggle": Metric("ratio", "lower"),
+        "wrong_direct_writes": Metric("writes", "lower"),
+        "wrong_emulated_writes": Metric("writes", "lower"),
+        "wrong_keyed_writes": Metric("writes", "lower"),
+    },
+    machine=lambda trial: kvmguest.machine(trial.rig, trial.kernel()),
+    measure=measure,
+    allowed={"toggles": range(2, 100_001)},
+    shares_boots=True,
+)

@@ -1,0 +1,104 @@
+"""The three cures that need VMX, which TCG does not emulate."""
+
+from pathlib import Path
+
+from virtfix import kvmguest
+from virtfix.errors import RigError
+from virtfix.guest import Guest
+from virtfix.machine import Machine
+from virtfix.rig import Rig
+from virtfix.scenario import Case, Metric, Scenario, Trial, Variant
+
+_SPEC_CTRL_EXIT = "kvm/kvm_msr:write == 1 && ecx == 0x48"
+_DEBUGCTL_WRITE = "msr/write_msr:msr == 0x1d9"
+_FEW_WRITES = 20
+_FREEZE_ON_SMI = "/sys/bus/event_source/devices/cpu/freeze_on_smi"
+
+
+def _skip(rig: Rig) -> str | None:
+    if rig.accel != "kvm":
+        return "TCG has no VMX. It needs --accel kvm on an Intel host with eIBRS and APICv."
+    nested = Path("/sys/module/kvm_intel/parameters/nested")
+    if not (nested.exists() and nested.read_text().strip() in ("Y", "1")):
+        return "It needs an Intel host with kvm_intel.nested=1."
+    return None
+
+
+def _machine(trial: Trial) -> Machine:
+    return kvmguest.host(trial.rig, Machine(trial.kernel(), cpus=1), "host,+vmx,migratable=off")
+
+
+def _spec_ctrl(guest: Guest, rounds: int) -> dict[str, float]:
+    """KVM reads the MSR after an exit exactly when it does not intercept writes.
+
+    That read cannot be probed, so this counts the writes that exit.
+    """
+    few = kvmguest.run(guest, "write-spec-ctrl", _FEW_WRITES, count=[_SPEC_CTRL_EXIT])
+    many = kvmguest.run(guest, "write-spec-ctrl", rounds, count=[_SPEC_CTRL_EXIT])
+    return {
+        "rare_writes_intercepted": few.counts[0] / _FEW_WRITES,
+        "frequent_writes_intercepted": many.counts[0] / rounds,
+    }
+
+
+def _ipis(guest: Guest, rounds: int) -> dict[str, float]:
+    slow_path = ["kvm_apic_send_ipi"]
+    single = kvmguest.run(guest, "ipis", rounds, count=slow_path)
+    broadcast = kvmguest.run(guest, "broadcasts", rounds, count=slow_path)
+    return {
+        "slow_path_per_ipi": single.counts[0] / rounds,
+        "slow_path_per_broadcast": broadcast.counts[0] / rounds,
+    }
+
+
+def _debugctl(guest: Guest, rounds: int) -> dict[str, float]:
+    count = [kvmguest.EXIT, _DEBUGCTL_WRITE]
+    exits, writes = kvmguest.run(guest, "exits", rounds, count=count).counts
+    return {
+        "freeze_on_smi": int(guest.read(_FREEZE_ON_SMI)),
+        "debugctl_writes_per_exit": writes / exits,
+    }
+
+
+_PARTS = {"eibrs": _spec_ctrl, "apic-write": _ipis, "freeze-on-smi": _debugctl}
+
+
+def measure(trial: Trial, guest: Guest) -> dict[str, float]:
+    part = str(trial.params["part"])
+    guest.modprobe("kvm_intel")
+    apicv = guest.read("/sys/module/kvm_intel/parameters/enable_apicv") == "Y"
+    if part == "apic-write" and not apicv:
+        raise RigError("This host offers no APICv to nested guests. Choose another --case.")
+    if part == "eibrs" and "ibrs_enhanced" not in guest.read("/proc/cpuinfo"):
+        raise RigError("This host has no enhanced IBRS. Choose another --case.")
+    return _PARTS[part](guest, trial.integer("rounds"))
+
+
+SCENARIO = Scenario(
+    name="kvm-vmx-exits",
+    summary="SPEC_CTRL, IPIs and DEBUGCTL on the exit path of Intel hardware",
+    variants=(
+        Variant("stock", "Linux 5.10, unpatched", (kvmguest.STOCK,)),
+        Variant("patched", "With the kvm stack", (kvmguest.PATCHED,)),
+    ),
+    pair=("stock", "patched"),
+    cases=(
+        Case("eibrs", {"part": "eibrs", "rounds": 10_000}),
+        Case("apic-write", {"part": "apic-write"}),
+        Case("freeze-on-smi", {"part": "freeze-on-smi"}),
+    ),
+    metrics={
+        "rare_writes_intercepted": Metric("share", "higher"),
+        "frequent_writes_intercepted": Metric("share", "lower"),
+        "slow_path_per_ipi": Metric("ratio", "lower"),
+        "slow_path_per_broadcast": Metric("ratio", "lower"),
+        "freeze_on_smi": Metric("flag", "lower"),
+        "debugctl_writes_per_exit": Metric("ratio", "lower"),
+    },
+    machine=_machine,
+    measure=measure,
+    allowed={"part": tuple(_PARTS), "rounds": range(10_000, 1_000_001)},
+    shares_boots=True,
+    supporting=True,
+    skip=_skip,
+)

@@ -1,0 +1,63 @@
+"""XSETBV on entry and exit, for a guest without MPX and PKU."""
+
+from virtfix import kvmguest
+from virtfix.errors import RigError
+from virtfix.guest import Guest
+from virtfix.kernel import Kernel
+from virtfix.machine import Machine
+from virtfix.rig import Recipe
+from virtfix.scenario import Case, Metric, Scenario, Trial, Variant
+
+_XSETBV = b"\x0f\x01\xd1"
+_MPX_AND_PKU = 0x218
+_LINUX = (Recipe("linux-5.10"),)
+
+
+def _setting(kernel: Kernel) -> tuple[str, ...]:
+    image = (kernel.folder / "vmlinux").read_bytes()
+    if b"nompx\0" in image:
+        return ("nopku", "nompx")
+    # Kernels that know clearcpuid's features by name may have renumbered them.
+    return ("clearcpuid=mpx,pku",) if b"unknown CPU flag" in image else ("clearcpuid=302,515",)
+
+
+def machine(trial: Trial) -> Machine:
+    kernel = trial.kernel()
+    arguments = {"stock": (), "nopku": ("nopku",), "patched": _setting(kernel)}
+    return kvmguest.machine(trial.rig, kernel, *arguments[trial.variant.name])
+
+
+def measure(trial: Trial, guest: Guest) -> dict[str, float]:
+    # The functions around the instruction run whether or not it does.
+    probes = kvmguest.instructions(trial.kernel(), "kvm", _XSETBV)
+    if not probes:
+        raise RigError("kvm.ko has no XSETBV instruction to count.")
+    kvmguest.load(guest)
+    outcome = kvmguest.run(
+        guest,
+        "exits",
+        trial.integer("exits"),
+        f"--hide-xcr0={_MPX_AND_PKU}",
+        count=[kvmguest.EXIT, *probes],
+    )
+    if not outcome.xcr0:
+        raise RigError("The test guest runs without XSAVE.", guest.command_log)
+    exits, *executed = outcome.counts
+    return {"xsetbv_per_exit": sum(executed) / exits}
+
+
+SCENARIO = Scenario(
+    name="kvm-xcr0",
+    summary="XSETBV instructions around each exit of a nested guest without MPX and PKU",
+    variants=(
+        Variant("stock", "A host with MPX and PKU", _LINUX),
+        Variant("nopku", "Booted with nopku, which is not enough", _LINUX),
+        Variant("patched", "Booted with both out of XCR0; on 5.10 that takes no patch", _LINUX),
+    ),
+    pair=("stock", "patched"),
+    cases=(Case("cpuid", {"exits": 1000}),),
+    metrics={"xsetbv_per_exit": Metric("ratio", "lower")},
+    machine=machine,
+    measure=measure,
+    allowed={"exits": range(100, 100_001)},
+)

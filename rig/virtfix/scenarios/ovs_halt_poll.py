@@ -1,0 +1,70 @@
+"""The harm that the herd does: woken handlers end the halt polls of idle vCPUs."""
+
+from virtfix import kvmguest
+from virtfix.errors import RigError
+from virtfix.guest import Guest
+from virtfix.machine import Machine
+from virtfix.scenario import Case, Metric, Scenario, Trial
+from virtfix.scenarios import _ovs_upcall as shared
+
+#: Emulated time is stretched, and no poll may end merely because its time is up.
+_POLL_NS = 1_000_000_000
+_SETTLE_MS = 1500
+#: A poll ends as soon as another task can run, and the vCPU goes to sleep in favour of that task.
+_CUT_BY_HANDLER = (
+    'sched/sched_switch:prev_comm == "vcpu" && prev_state == 1 && next_comm ~ "handler*"'
+)
+_SLEPT = "kvm/kvm_vcpu_wakeup:waited == 1"
+_POLLED = "kvm/kvm_vcpu_wakeup:waited == 0"
+
+
+def machine(trial: Trial) -> Machine:
+    return kvmguest.host(trial.rig, shared.machine_of(trial))
+
+
+def measure(trial: Trial, guest: Guest) -> dict[str, float]:
+    guest.modprobe("kvm", f"halt_poll_ns={_POLL_NS}", f"halt_poll_ns_grow_start={_POLL_NS}")
+    kvmguest.load(guest)
+    settings = {"n-handler-threads": trial.integer("handlers")}
+    switch = shared.Switch.start(guest, trial.ovs(), settings)
+    switch.send(count=trial.integer("cpus"), lockstep=True)
+
+    sender = ["ovs-misses", "--in=tap0", "--out=out", "--lockstep", f"--settle-ms={_SETTLE_MS}"]
+    sender += [f"--count={trial.integer('misses')}", f"--gap-ms={trial.integer('gap_ms')}"]
+    before = switch.datapath()
+    done = guest.run(*kvmguest.command([_CUT_BY_HANDLER, _SLEPT, _POLLED], "idle", *sender))
+    upcalls = switch.datapath().missed - before.missed
+
+    sent, _, counted = done.stdout.strip().rpartition("\n")
+    traffic = shared.Traffic.model_validate_json(sent)
+    by_handlers, slept, polled = kvmguest.Outcome.model_validate_json(counted).counts
+    if not polled:
+        raise RigError("No halt poll succeeded, so none could be cut short.", guest.command_log)
+    return {
+        "polls_cut_per_upcall": by_handlers / upcalls,
+        "all_polls_cut_per_upcall": slept / upcalls,
+        "lost_upcalls": traffic.sent - traffic.delivered,
+    }
+
+
+SCENARIO = Scenario(
+    name="ovs-halt-poll",
+    summary="Halt polls of nested vCPUs that one flow miss cuts short",
+    variants=(shared.STOCK, shared.PATCHED),
+    pair=("stock", "patched"),
+    cases=(Case("spaced", {"handlers": 72, "cpus": 4, "misses": 40, "gap_ms": 200}),),
+    metrics={
+        "polls_cut_per_upcall": Metric("ratio", "lower"),
+        "all_polls_cut_per_upcall": Metric("ratio", "lower"),
+        "lost_upcalls": Metric("packets", "lower"),
+    },
+    machine=machine,
+    measure=measure,
+    allowed={
+        "handlers": range(1, 1025),
+        "cpus": range(2, 33),
+        "misses": range(1, 501),
+        "gap_ms": range(50, 501),
+    },
+    supporting=True,
+)
