@@ -1,5 +1,6 @@
 """Takes git's diffs apart, by file and by hunk."""
 
+import codecs
 import re
 from collections.abc import Collection, Sequence
 from dataclasses import replace
@@ -53,7 +54,9 @@ def added_lines(diff: Diff) -> dict[str, set[bytes]]:
 
 def has_added_lines(diff: Diff, read: Reader) -> bool:
     """Whether every line that the diff adds stands somewhere in its file."""
-    return all(
-        added <= {line.strip() for line in (read(path) or b"").split(b"\n")}
-        for path, added in added_lines(diff).items()
-    )
+
+    def lines(path: str) -> set[bytes]:
+        content = (read(path) or b"").removeprefix(codecs.BOM_UTF8)
+        return {line.strip() for line in content.split(b"\n")}
+
+    return all(added <= lines(path) for path, added in added_lines(diff).items())

@@ -1,5 +1,6 @@
 """Works out what a series would do to a tree. Nothing here writes to disk."""
 
+import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
@@ -160,4 +161,10 @@ def _choose(forms: Sequence[Patch], read: Reader) -> Step:
         if step.state is not State.CONFLICTS:
             return step
         conflicts.append(step)
-    return min(conflicts, key=lambda step: len(step.note))
+    return min(conflicts, key=_distance)
+
+
+def _distance(conflict: Step) -> tuple[int, int]:
+    """The form that comes closest fails in the fewest files, and furthest down."""
+    lines = re.findall(r"near line (\d+)", conflict.note)
+    return len(lines) or len(conflict.note), -sum(map(int, lines))

@@ -43,6 +43,12 @@ class Finding:
         return next((step for step in self.steps if step.state is plan.State.CONFLICTS), None)
 
     @property
+    def conflict_text(self) -> str | None:
+        if not (step := self.conflict):
+            return None
+        return f"{step.patch.name}: {step.note.removeprefix(f'{step.patch.name}: ')}"
+
+    @property
     def applies(self) -> bool | None:
         """Whether our patches would apply, or None if none is left to try."""
         return False if self.conflict else any(step.changes for step in self.steps) or None

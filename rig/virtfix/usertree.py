@@ -8,13 +8,14 @@ import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from email.utils import parseaddr
+from functools import cache
 from pathlib import Path
 
 from virtfix import git, plan
 from virtfix.diff import Diff
 from virtfix.errors import InputError
 from virtfix.stack import Patch
-from virtfix.tree import Changes
+from virtfix.tree import Changes, Reader
 
 #: The committer, when git has no identity for the user.
 _FALLBACK_IDENTITY = ("virtfix", "virtfix@localhost")
@@ -27,6 +28,19 @@ def refuse_uncommitted(root: Path) -> None:
         raise InputError(
             f"{root} has uncommitted changes ({changed[0][3:]}{more}). Commit or stash them first."
         )
+
+
+def committed(root: Path) -> Reader:
+    """A checkout's files as git stores them, which is what `git am` patches."""
+
+    @cache
+    def read(path: str) -> bytes | None:
+        try:
+            return git.run(root, "cat-file", "blob", f"HEAD:./{path}")
+        except git.GitError:
+            return None
+
+    return read
 
 
 @contextmanager
@@ -144,7 +158,7 @@ def _stage(top: Path, path: str, content: bytes | None, env: dict[str, str]) -> 
 
 
 def _replace_files(root: Path, changes: Changes, then: Callable[[], None]) -> None:
-    """Write every file aside first. Only renames remain, which are undone if they or `then` fail."""
+    """Write every file aside, then rename. If that or `then` fails, the renames are undone."""
     moved: list[tuple[Path, Path]] = []
     made: list[Path] = []
 
@@ -181,5 +195,6 @@ def _replace_files(root: Path, changes: Changes, then: Callable[[], None]) -> No
                 raise
     except OSError as error:
         raise InputError(
-            f"Cannot change {root}: {error.strerror}. It is as it was. Check its permissions and space."
+            f"Cannot change {root}: {error.strerror}. It is as it was. "
+            "Check its permissions and space."
         ) from error

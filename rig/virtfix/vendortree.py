@@ -137,10 +137,12 @@ def _patches(spec: str) -> Iterator[tuple[str, list[str]]]:
         numbers = re.findall(r"(?:%patch|-P|(?<!-[pFbzd])\s)\s*(\d+)\b", line) or ["0"]
         explicit += [(int(number), options(line)) for number in numbers]
     automatic = re.findall(r"(?m)^\s*%auto(?:patch\b|setup\b(?!.* -N)).*", spec)
-    if automatic or not explicit:
-        # With neither, a shell function applies them, as in Red Hat's kernels.
-        rest = (name for number, name in declared.items() if number not in dict(explicit))
-        yield from ((name, options("".join(automatic[:1]))) for name in rest)
+    # A shell function may apply them by name, as in Red Hat's kernels.
+    shell = re.sub(r"(?im)^\s*(#|patch\d*\s*:).*", "", spec.partition("\n%changelog")[0])
+    for number, name in declared.items():
+        by_hand = re.search(rf"{re.escape(name)}|%\{{?(PATCH{number}|patches)\b", shell)
+        if number not in dict(explicit) and (automatic or by_hand):
+            yield name, options("".join(automatic[:1]))
     yield from ((declared[number], flags) for number, flags in explicit if number in declared)
 
 

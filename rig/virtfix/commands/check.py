@@ -32,11 +32,6 @@ def command(ctx: click.Context, path: Path, as_json: bool) -> None:
     ctx.exit(Status.FAILED if any(f.wanting and f.fix.default for _, f in found) else Status.GOOD)
 
 
-def _conflict(finding: Finding) -> str | None:
-    step = finding.conflict
-    return f"{step.patch.name}: {step.note.removeprefix(f'{step.patch.name}: ')}" if step else None
-
-
 def _record(stack_name: str, finding: Finding) -> dict[str, object]:
     return {
         "id": finding.id,
@@ -45,7 +40,7 @@ def _record(stack_name: str, finding: Finding) -> dict[str, object]:
         "form": finding.form,
         "lacks": [{"commit": c.id, "role": c.role, "does": c.does} for c in finding.lacks],
         "applies": finding.applies,
-        "conflict": _conflict(finding),
+        "conflict": finding.conflict_text,
     }
 
 
@@ -62,6 +57,6 @@ def _show(found: list[tuple[str, Finding]]) -> None:
     table.show(("stack", "fix", "state", "form", "our patches"), rows)
     for _, finding in found:
         lines = [f"lacks {c.id} ({c.role}) {c.does}".rstrip() for c in finding.lacks]
-        lines += [f"conflict in {_conflict(finding)}"] if finding.conflict else []
+        lines += [f"conflict in {finding.conflict_text}"] if finding.conflict else []
         if lines:
             click.echo("\n  ".join([f"\n{finding.id}", *lines]))

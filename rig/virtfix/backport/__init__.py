@@ -1,0 +1,1 @@
+"""Backport requests, and the patches that go with them."""

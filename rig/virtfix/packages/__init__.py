@@ -1,0 +1,1 @@
+"""RPM, Debian and MSI packages."""
