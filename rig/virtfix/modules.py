@@ -44,7 +44,7 @@ def build(rig: Rig, recipe: Recipe, modules: Sequence[str]) -> tuple[Path, ...]:
     download = rig.download(recipe.base)
 
     def make(folder: Path, log: Path) -> None:
-        root, copy = _headers(rig, recipe.base), folder / "source"
+        root, copy = headers(rig, recipe.base), folder / "source"
         source.write(copy)
         objects = next(root.glob("usr/src/linux-headers-*-amd64"))
         argv: process.Argv
@@ -68,7 +68,7 @@ def build(rig: Rig, recipe: Recipe, modules: Sequence[str]) -> tuple[Path, ...]:
     return tuple(sorted(folder.glob("*.ko")))
 
 
-def _headers(rig: Rig, base: str) -> Path:
+def headers(rig: Rig, base: str) -> Path:
     """A root with the headers and, where the host's will not do, their suite's compiler."""
     download = rig.download(base)
     compiler = download.base.compiler

@@ -1,0 +1,205 @@
+"""A vendor's RPM, or Open vSwitch from a base, with a stack added."""
+
+import os
+import shutil
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from virtfix import (
+    bundles,
+    patchfiles,
+    plan,
+    process,
+    progress,
+    recognise,
+    templating,
+    tree,
+    vendortree,
+)
+from virtfix.errors import InputError, RigError
+from virtfix.packages import job, spec
+from virtfix.packages.job import Job
+from virtfix.packages.spec import Macros
+
+_BUILD_TIMEOUT_S = 6 * 3600
+_MAX_DEPTH = 4
+_FOLDERS = {"source": "SOURCES", "build": "BUILD", "rpm": "RPMS", "srcrpm": "SRPMS"}
+_REPRODUCIBLE = (
+    ("_buildhost", "virtfix"),
+    ("use_source_date_epoch_as_buildtime", "1"),
+    ("clamp_mtime_to_source_date_epoch", "1"),
+)
+
+
+@dataclass(frozen=True)
+class Builder:
+    """rpmbuild in a top folder of its own, where the spec file lies with its sources."""
+
+    top: Path
+    log: Path
+    env: Mapping[str, str]
+    macros: Macros = ()
+    check: bool = True
+
+    @property
+    def sources(self) -> Path:
+        (self.top / "SOURCES").mkdir(exist_ok=True)
+        return self.top / "SOURCES"
+
+    def _run(self, spec_file: Path, *options: str, top: str | None = None) -> None:
+        top = top or str(self.top).replace("%", "%%")
+        folders = [(f"_{kind}dir", f"{top}/{name}") for kind, name in _FOLDERS.items()]
+        macros = (("_topdir", top), *folders, *_REPRODUCIBLE, *self.macros)
+        defines = [word for name, value in macros for word in ("--define", f"{name} {value}")]
+        argv: process.Argv = ["rpmbuild", *defines, *options, spec_file]
+        process.run(argv, self.log, cwd=self.top, env=self.env, timeout_s=_BUILD_TIMEOUT_S)
+
+    def prepare(self, spec_file: Path) -> Path:
+        shutil.rmtree(self.top / "BUILD", ignore_errors=True)
+        self._run(spec_file, "-bp", "--nodeps")
+        return self.top / "BUILD"
+
+    def source_package(self, spec_file: Path) -> Path:
+        time = int(self.env["SOURCE_DATE_EPOCH"])
+        for file in filter(Path.is_file, self.sources.iterdir()):
+            file.chmod(0o755 if os.access(file, os.X_OK) else 0o644)
+            os.utime(file, (time, time))
+        # The package records the expanded spec, which must not depend on where it was made.
+        self._run(spec_file, "-bs", "--nodeps", top="/proc/self/cwd")
+        return next((self.top / "SRPMS").iterdir())
+
+    def binaries(self, spec_file: Path) -> list[Path]:
+        options = ["-bb", *["--nocheck"] * (not self.check)]
+        try:
+            process.run(["rpm", "--query", "rpm"], self.log)
+        except RigError:
+            # RPM does not manage this machine, so it cannot tell what is installed.
+            options.append("--nodeps")
+        with progress.step(f"Building {spec_file.stem}"):
+            self._run(spec_file, *options)
+        return sorted((self.top / "RPMS").rglob("*.rpm"))
+
+    def finish(
+        self, task: Job, spec_file: Path, base: Mapping[str, object], steps: Sequence[plan.Step]
+    ) -> list[Path]:
+        package = self.source_package(spec_file)
+        files = [package, *([] if task.source_only else self.binaries(spec_file))]
+        return job.publish(task.out, package.name.removesuffix(".src.rpm"), files, base, steps)
+
+
+def from_vendor(task: Job, source: Path, macros: Macros, check: bool) -> list[Path]:
+    with job.workspace(task.rig, "rpm") as (top, log):
+        builder = Builder(top, log, task.env(job.epoch()), macros, check)
+        if source.is_file() and bundles.is_rpm(source):
+            spec_file = _tidied(bundles.unpack_source_rpm(source, builder.sources), builder)
+            query: process.Argv = [
+                "rpm",
+                "-qp",
+                "--nosignature",
+                "--qf=%{RELEASE}",
+                source.absolute(),
+            ]
+            if dist := spec.dist_of(spec_file, macros, process.run(query, log, capture=True)):
+                builder = replace(builder, macros=[("dist", dist), *macros])
+            base = job.base_of_files(source.name, [source])
+        elif source.is_file() and source.suffix.lower() == ".spec":
+            beside = [path for path in vendortree.source_folder(source).iterdir() if path.is_file()]
+            for file in beside:
+                if not file.name.endswith((".rpm", ".manifest.json")):
+                    shutil.copy(file, builder.sources)
+            spec_file = _tidied(source, builder)
+            used = spec.source_names(spec_file, macros)
+            base = job.base_of_files(source.name, {source, *(f for f in beside if f.name in used)})
+        else:
+            raise InputError(
+                f"{source} is neither a source RPM nor a spec file. Give one of those."
+            )
+        return _with_stack(task, builder, spec_file, base)
+
+
+def _tidied(original: Path, builder: Builder) -> Path:
+    """A copy without the BOM and the CRLFs of a Windows editor, which RPM does not take."""
+    text = original.read_text(encoding="utf-8-sig", errors="surrogateescape")
+    copy = builder.sources / original.name
+    copy.unlink(missing_ok=True)
+    copy.write_text(text, encoding="utf-8", errors="surrogateescape")
+    return copy
+
+
+def from_base(task: Job, base: str, macros: Macros, check: bool) -> list[Path]:
+    download = task.rig.download(base)
+    source = tree.of_base(download, task.rig.cache)
+    version = recognise.version(download.base.component, source.read)
+    template = next((task.stack.folder / "packaging").glob("*.spec.j2"))
+    with job.workspace(task.rig, "rpm") as (top, log):
+        builder = Builder(top, log, task.env(job.epoch()), macros, check)
+        spec_file = builder.sources / template.stem
+        spec_file.write_text(templating.render(template, version=version, base=base))
+        name = f"{spec_file.stem}-{version}"
+        job.tarball(source, builder.sources / f"{name}.tar.gz", name, job.EARLIEST_EPOCH)
+        return _with_stack(task, builder, spec_file, job.base_of_download(download))
+
+
+def _with_stack(
+    task: Job, builder: Builder, spec_file: Path, base: Mapping[str, object]
+) -> list[Path]:
+    vendor_date = spec.last_change(spec_file, builder.macros)
+    with progress.step(f"Running %prep of {spec_file.name}"):
+        try:
+            root = _source_root(task, builder.prepare(spec_file), spec_file)
+        except RigError as error:
+            raise InputError(
+                f"{spec_file.name} fails before virtfix changes it. {error}"
+            ) from error
+    steps = task.steps(tree.reader(root), spec_file.name)
+    epoch = job.epoch(steps, vendor_date)
+    builder = replace(builder, env=task.env(epoch))
+    names = []
+    for step, file in zip(steps, patchfiles.of_steps(tree.reader(root), steps, epoch), strict=True):
+        names.append(f"virtfix-{step.patch.path.stem}.patch")
+        (builder.sources / names[-1]).write_bytes(file.content)
+    fixes = dict.fromkeys(step.patch.fix for step in steps)
+    notes = [f"{name}: {task.stack.fixes[name].summary}" for name in fixes]
+
+    original = spec_file.read_bytes()
+    # Since RPM 4.20, %_builddir is a folder of its own for each package.
+    parts = root.relative_to(builder.top / "BUILD").parts
+    inside = Path(*parts[parts[0].endswith("-build") :])
+    for folder in (None, inside):
+        spec_file.write_bytes(original)
+        spec.add_patches(
+            spec_file,
+            builder.macros,
+            names=names,
+            notes=notes,
+            release=task.release,
+            # RPM insists on a changelog in order.
+            epoch=max(epoch, vendor_date),
+            folder=folder,
+        )
+        if _is_patched(task, builder, spec_file, plan.merged(steps)):
+            return builder.finish(task, spec_file, base, steps)
+    raise InputError(
+        f"Found no place in the %prep of {spec_file.name} where the patches take effect; see "
+        f"{builder.log}. Add them by hand: `virtfix backport` writes them as files."
+    )
+
+
+def _is_patched(task: Job, builder: Builder, spec_file: Path, changes: tree.Changes) -> bool:
+    """A patch that is declared but never applied would build without complaint."""
+    try:
+        read = tree.reader(_source_root(task, builder.prepare(spec_file), spec_file))
+    except RigError:
+        return False
+    return all(read(path) == content for path, content in changes.items())
+
+
+def _source_root(task: Job, build: Path, spec_file: Path) -> Path:
+    for depth in range(1, _MAX_DEPTH + 1):
+        for folder in sorted(build.glob("*/" * depth)):
+            if recognise.component([task.stack], tree.reader(folder)):
+                return folder
+    raise InputError(
+        f"No series of {task.stack.name} fits what {spec_file.name} unpacks. Choose another stack."
+    )

@@ -1,0 +1,77 @@
+import json
+import subprocess
+
+import pytest
+
+from standins import windriver
+from virtfix.errors import InputError
+from virtfix.packages import driver
+
+
+def table(package, name):
+    text = subprocess.run(
+        ["msiinfo", "export", package, name], capture_output=True, text=True
+    ).stdout
+    return [line.split("\t") for line in text.splitlines()[3:]]
+
+
+@pytest.mark.parametrize(("architecture", "platform"), [("amd64", "x64"), ("x86", "x86")])
+def test_the_package_holds_the_driver_and_its_rules(virtfix, tmp_path, architecture, platform):
+    folder = windriver.write(tmp_path / "a <driver> & more", sys=architecture, inf=architecture)
+    result = virtfix("package", "msi", folder, "--out", tmp_path / "out", "--cache", tmp_path / "c")
+    assert (result.exit_code, "unsigned" in result.stderr) == (0, True), result.stderr
+    package = tmp_path / f"out/virtfix-vioscsi-100.1.2.300-{platform}.msi"
+    subprocess.run(["msiextract", "-C", tmp_path / "files", package], check=True)
+    for file in folder.iterdir():
+        assert next((tmp_path / "files").rglob(file.name)).read_bytes() == file.read_bytes()
+
+    steps = sorted(table(package, "InstallExecuteSequence"), key=lambda row: int(row[2]))
+    order = ["FindRelatedProducts", "Prepare", "CostFinalize", "InstallInitialize"]
+    order += ["RemoveExistingProducts", "InstallFiles", "InstallDriver", "InstallFinalize"]
+    assert [row[0] for row in steps if row[0] in order] == order
+    conditions = {row[0]: row[4] for row in table(package, "Component") if row[4]}
+    assert conditions == {"PhysicalBreaks": "PHYSICALBREAKS", "AllowLongChains": "ALLOWLONGCHAINS"}
+    manifest = json.loads(package.with_suffix(".manifest.json").read_text())
+    assert sorted(manifest["base"]["sha256"]) == ["vioscsi.cat", "vioscsi.inf", "vioscsi.sys"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-8-sig", "cp1252"])
+def test_files_as_windows_writes_them_are_read(tmp_path, capsys, encoding):
+    folder = windriver.write(tmp_path / "driver", signed=True)
+    text = (folder / "vioscsi.inf").read_text().upper().replace("\n", " ; ©\r\n  ")
+    (folder / "vioscsi.inf").write_bytes(text.encode(encoding))
+    for file in folder.iterdir():
+        file.rename(file.with_name(file.name.upper()))
+    found = driver.load(folder)
+    assert (found.architecture, found.version, len(found.files)) == ("amd64", (100, 1, 2, 300), 3)
+    assert capsys.readouterr().err == ""
+
+
+@pytest.mark.parametrize(
+    ("options", "damage", "cause"),
+    [
+        ({"sys": "x86"}, {}, "architecture x86, but vioscsi.inf is for amd64"),
+        ({"inf": "$ARCH$"}, {}, "is for \\$arch\\$"),
+        ({"version": "0.0.0.1"}, {}, "no build's version"),
+        ({"version": "1.x"}, {}, "no build's version"),
+        ({"version": ""}, {}, "no build's version"),
+        ({"version": "300.1.1.1"}, {}, "below 256"),
+        ({}, {"vioscsi.sys": b"text"}, "not a Windows driver"),
+        ({}, {"vioscsi.inf": b"text"}, "not an INF file"),
+        ({}, {"vioscsi.cat": None}, "has no vioscsi.cat"),
+    ],
+)
+def test_a_bad_driver_is_refused(tmp_path, options, damage, cause):
+    folder = windriver.write(tmp_path / "driver", **options)
+    for name, content in damage.items():
+        (folder / name).unlink()
+        if content:
+            (folder / name).write_bytes(content)
+    with pytest.raises(InputError, match=cause):
+        driver.load(folder)
+
+
+def test_an_arm64_driver_is_sent_to_pnputil(virtfix, tmp_path):
+    folder = windriver.write(tmp_path / "driver", sys="arm64", inf="arm64")
+    result = virtfix("package", "msi", folder, "--out", tmp_path / "out")
+    assert (result.exit_code, "pnputil" in result.stderr) == (2, True)

@@ -1,0 +1,191 @@
+/*
+ * The custom actions of the vioscsi package.
+ *
+ * They are a DLL because Windows Installer takes any status of a program but 0
+ * for a failure, and pnputil also has two other ways to say that all went well.
+ *
+ * SPDX-License-Identifier: BSD-3-Clause
+ */
+#include <windows.h>
+
+#include <msi.h>
+#include <msiquery.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <wchar.h>
+
+#include "../limits/vioscsi_limits.h"
+
+#define ACTION __declspec(dllexport) UINT __stdcall
+#define TEXT_CHARS 1024
+
+static const WCHAR limits_key[] = L"SYSTEM\\CurrentControlSet\\Services\\vioscsi\\Parameters\\Device";
+/* Volatile, so it is there from pnputil's request until the restart. */
+static const WCHAR restart_key[] = L"SOFTWARE\\virtfix-vioscsi-restart";
+
+static const struct limit {
+    const WCHAR *property;
+    const WCHAR *value;
+    DWORD least, most;
+} limits[] = {
+    {L"PHYSICALBREAKS", L"PhysicalBreaks", VIOSCSI_BASIC_PAGES, VIOSCSI_MAX_PAGES},
+    {L"ALLOWLONGCHAINS", L"AllowLongChains", 0, 1},
+};
+
+static void say(MSIHANDLE install, INSTALLMESSAGE kind, const WCHAR *format, ...)
+{
+    WCHAR text[TEXT_CHARS] = L"";
+    MSIHANDLE record = MsiCreateRecord(1);
+    va_list arguments;
+
+    va_start(arguments, format);
+    _vsnwprintf(text, TEXT_CHARS - 1, format, arguments);
+    va_end(arguments);
+    MsiRecordSetStringW(record, 0, L"[1]");
+    MsiRecordSetStringW(record, 1, text);
+    MsiProcessMessage(install, kind, record);
+    MsiCloseHandle(record);
+}
+
+/* Whether the property is set. A value that is too long is cut short. */
+static BOOL property(MSIHANDLE install, const WCHAR *name, WCHAR text[TEXT_CHARS])
+{
+    DWORD size = TEXT_CHARS;
+
+    text[0] = 0;
+    MsiGetPropertyW(install, name, text, &size);
+    return text[0] != 0;
+}
+
+static ULONGLONG version_number(const WCHAR *text)
+{
+    unsigned short part[4] = {0};
+    ULONGLONG number = 0;
+
+    swscanf(text, L"%hu.%hu.%hu.%hu", &part[0], &part[1], &part[2], &part[3]);
+    for (size_t i = 0; i < ARRAYSIZE(part); i++)
+        number = number << 16 | part[i];
+    return number;
+}
+
+/* Windows Installer compares three fields, and virtio-win keeps its build in the fourth. */
+static BOOL is_downgrade(MSIHANDLE install)
+{
+    WCHAR upgrade_code[TEXT_CHARS], ours[TEXT_CHARS], theirs[TEXT_CHARS], product[39];
+
+    property(install, L"UpgradeCode", upgrade_code);
+    property(install, L"ProductVersion", ours);
+    for (DWORD i = 0; MsiEnumRelatedProductsW(upgrade_code, 0, i, product) == ERROR_SUCCESS; i++) {
+        DWORD size = TEXT_CHARS;
+
+        if (MsiGetProductInfoW(product, L"VersionString", theirs, &size) == ERROR_SUCCESS &&
+            version_number(theirs) > version_number(ours)) {
+            say(install, INSTALLMESSAGE_ERROR,
+                L"The newer version %ls is installed. Remove it first.", theirs);
+            return TRUE;
+        }
+    }
+    return FALSE;
+}
+
+/* Checks a limit that was given. An upgrade or a repair keeps one that was not. */
+static BOOL settle(MSIHANDLE install, const struct limit *limit, BOOL keep)
+{
+    WCHAR text[TEXT_CHARS], *end;
+    DWORD current = 0, size = sizeof(current), number;
+    BOOL is_set = RegGetValueW(HKEY_LOCAL_MACHINE, limits_key, limit->value, RRF_RT_REG_DWORD, NULL,
+                               &current, &size) == ERROR_SUCCESS;
+
+    if (property(install, limit->property, text)) {
+        number = wcstoul(text, &end, 10);
+        if (*end || number < limit->least || number > limit->most) {
+            say(install, INSTALLMESSAGE_ERROR, L"%ls must be a number from %lu to %lu.",
+                limit->property, limit->least, limit->most);
+            return FALSE;
+        }
+        /* The driver reads its limits only when it starts. */
+        if (!is_set || number != current)
+            MsiSetMode(install, MSIRUNMODE_REBOOTATEND, TRUE);
+    } else if (keep && is_set) {
+        number = current;
+    } else {
+        return TRUE;
+    }
+    _snwprintf(text, TEXT_CHARS, L"%lu", number);
+    return MsiSetPropertyW(install, limit->property, text) == ERROR_SUCCESS;
+}
+
+ACTION Prepare(MSIHANDLE install)
+{
+    WCHAR text[TEXT_CHARS];
+    BOOL keep = property(install, L"Installed", text) || property(install, L"OLDERFOUND", text);
+
+    if (is_downgrade(install))
+        return ERROR_INSTALL_FAILURE;
+    for (size_t i = 0; i < ARRAYSIZE(limits); i++) {
+        if (!settle(install, &limits[i], keep))
+            return ERROR_INSTALL_FAILURE;
+    }
+    return ERROR_SUCCESS;
+}
+
+/* Returns pnputil's status, or the reason why it did not start. */
+static DWORD add_driver(const WCHAR *inf)
+{
+    WCHAR folder[MAX_PATH], command[2 * TEXT_CHARS];
+    STARTUPINFOW startup = {.cb = sizeof(startup)};
+    PROCESS_INFORMATION child;
+    DWORD status = ERROR_INSTALL_FAILURE;
+
+    if (!GetSystemDirectoryW(folder, MAX_PATH))
+        return GetLastError();
+    _snwprintf(command, ARRAYSIZE(command), L"\"%ls\\pnputil.exe\" /add-driver \"%ls\" /install",
+               folder, inf);
+    if (!CreateProcessW(NULL, command, NULL, NULL, FALSE, CREATE_NO_WINDOW, NULL, NULL, &startup,
+                        &child))
+        return GetLastError();
+    WaitForSingleObject(child.hProcess, INFINITE);
+    GetExitCodeProcess(child.hProcess, &status);
+    CloseHandle(child.hThread);
+    CloseHandle(child.hProcess);
+    return status;
+}
+
+ACTION InstallDriver(MSIHANDLE install)
+{
+    WCHAR inf[TEXT_CHARS];
+    DWORD status;
+    HKEY key;
+
+    property(install, L"CustomActionData", inf);
+    status = add_driver(inf);
+    switch (status) {
+    case ERROR_SUCCESS:
+        return ERROR_SUCCESS;
+    case ERROR_NO_MORE_ITEMS:
+        say(install, INSTALLMESSAGE_INFO,
+            L"The driver is in the store. No device took it: there is none, or it has a better one.");
+        return ERROR_SUCCESS;
+    case ERROR_SUCCESS_REBOOT_REQUIRED:
+        if (RegCreateKeyExW(HKEY_LOCAL_MACHINE, restart_key, 0, NULL, REG_OPTION_VOLATILE,
+                            KEY_READ, NULL, &key, NULL) == ERROR_SUCCESS)
+            RegCloseKey(key);
+        return ERROR_SUCCESS;
+    default:
+        say(install, INSTALLMESSAGE_ERROR,
+            L"pnputil failed with status 0x%lx. Is the driver signed? See setupapi.dev.log.", status);
+        return ERROR_INSTALL_FAILURE;
+    }
+}
+
+/* A deferred action cannot ask for a restart itself. */
+ACTION AskForRestart(MSIHANDLE install)
+{
+    HKEY key;
+
+    if (RegOpenKeyExW(HKEY_LOCAL_MACHINE, restart_key, 0, KEY_READ, &key) == ERROR_SUCCESS) {
+        RegCloseKey(key);
+        MsiSetMode(install, MSIRUNMODE_REBOOTATEND, TRUE);
+    }
+    return ERROR_SUCCESS;
+}
