@@ -102,7 +102,8 @@ static void finish_if_done(struct workload *work, const struct pass *pass, struc
 /* Returns false when the miniport has no room for the next piece. */
 static bool submit_rest(struct workload *work, const struct pass *pass, struct request *request)
 {
-	size_t most = piece_bytes(&pass->driver->limits), left = request->buffer->shape.bytes - request->cut;
+	size_t most = piece_bytes(&pass->driver->limits);
+	size_t left = request->buffer->shape.bytes - request->cut;
 	struct ring_element ranges[VIOSCSI_MAX_PAGES + 2]; /* mm237 takes a page more */
 
 	if (!request->active || !left)
@@ -135,8 +136,11 @@ static void run(struct workload *work, const struct pass *pass)
 		bool active = false, waiting = false, good;
 		struct request *request;
 
-		for (unsigned i = 0; i < EXTENTS && submit_rest(work, pass, &work->requests[work->turn]); i++)
+		for (unsigned i = 0; i < EXTENTS; i++) {
+			if (!submit_rest(work, pass, &work->requests[work->turn]))
+				break;
 			work->turn = (work->turn + 1) % EXTENTS;
+		}
 		for (unsigned i = 0; i < EXTENTS; i++) {
 			active |= work->requests[i].active;
 			waiting |= work->requests[i].pieces_out > 0;
@@ -180,7 +184,8 @@ struct workload *workload_new(struct miniport *port, struct driver *careful,
 
 	/* The first commands after a reset report it, as unit attentions. */
 	for (int tries = 0; !ready; tries++) {
-		if (tries == READY_TRIES || miniport_submit(port, careful, &(struct piece){.token = work}) != SENT)
+		if (tries == READY_TRIES ||
+		    miniport_submit(port, careful, &(struct piece){.token = work}) != SENT)
 			errx(1, "target 0, LUN 0 is not a disk that is ready");
 		wait_for_piece(port, &ready);
 	}

@@ -1,5 +1,6 @@
 import json
 import textwrap
+from typing import Any
 
 import click
 
@@ -10,15 +11,13 @@ from virtfix.vioscsi.limits import POLICIES, Device, Settings, compute
 class _Number(click.IntRange):
     """Device values are often quoted in hexadecimal, as in 0xFFFF."""
 
-    def convert(
-        self, value: object, param: click.Parameter | None, ctx: click.Context | None
-    ) -> int:
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> int:
         if isinstance(value, str) and value.strip().lower().startswith("0x"):
             try:
                 value = int(value, 16)
             except ValueError:
                 self.fail(f"{value!r} is not a hexadecimal number.", param, ctx)
-        return int(super().convert(value, param, ctx))
+        return super().convert(value, param, ctx)
 
 
 _UINT32 = _Number(0, 0xFFFFFFFF)

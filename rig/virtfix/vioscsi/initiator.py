@@ -62,11 +62,12 @@ class Report(BaseModel):
         return self.timed_good_bytes / _MIB / self.timed_seconds
 
 
-def build(rig: Rig) -> Path:
+def build(rig: Rig, flags: Sequence[str] = ()) -> Path:
     """For `Machine.programs`."""
     folders = ("rig/guest/vioscsi", "rig/ring", library.SOURCES)
     files = sorted(path for folder in folders for path in (ROOT / folder).glob("*.[ch]"))
-    return programs.build(rig, PROGRAM, [str(path.relative_to(ROOT)) for path in files])
+    sources = [str(path.relative_to(ROOT)) for path in files]
+    return programs.build(rig, PROGRAM, sources, flags=flags)
 
 
 @dataclass(frozen=True)

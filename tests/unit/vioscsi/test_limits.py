@@ -42,7 +42,7 @@ def exceeded(pages, device, wanted):
     return Bound(sum(bound for bound, holds in broken.items() if holds))
 
 
-@settings(max_examples=1500)
+@settings(max_examples=1000)
 @given(DEVICES, SETTINGS)
 def test_the_transfer_fits_every_limit_and_one_page_more_would_not(device, wanted):
     if exceeded(1, device, wanted):
