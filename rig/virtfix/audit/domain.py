@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from virtfix.audit.lines import Line
 
+OFF = ("off", "no", "false", "n")
 _ALIASES = {"hv-apicv": "hv-avic"}
 
 
@@ -15,15 +16,20 @@ class Switch:
 
 @dataclass(frozen=True)
 class Controller:
-    """A virtio SCSI controller. None stands for QEMU's default."""
+    """A virtio SCSI controller."""
 
     line: Line
-    #: Its queues are served outside QEMU, by vhost-scsi or a vhost-user back end.
-    vhost: bool = False
-    queues: int | None = None
-    ring_size: int | None = None
-    max_sectors: int | None = None
-    indirect: bool = True
+    #: QEMU's properties, `driver` and `id` among them, with dashes for underscores.
+    properties: dict[str, str]
+
+    @property
+    def vhost(self) -> bool:
+        """Its queues are served outside QEMU, by vhost-scsi or a vhost-user back end."""
+        return self.properties["driver"].startswith("vhost")
+
+    def number(self, name: str) -> int | None:
+        """None stands for QEMU's default."""
+        return number(self.properties.get(name))
 
 
 @dataclass
@@ -52,6 +58,11 @@ class Domain:
     def set_feature(self, name: str, on: bool, line: Line) -> None:
         name = name.strip().lower().replace("_", "-")
         self.features[_ALIASES.get(name, name)] = Switch(on, line)
+
+    def set_device_property(self, device_id: str, name: str, value: str) -> None:
+        for controller in self.controllers:
+            if controller.properties.get("id") == device_id:
+                controller.properties[name.replace("_", "-")] = value
 
     def enabled(self, feature: str) -> Line | None:
         """The line that turns a feature on by name."""

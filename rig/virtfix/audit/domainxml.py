@@ -90,7 +90,20 @@ def _read_controllers(domain: Domain, root: Element, lines: Lines) -> None:
         if element.get("model") not in _VIRTIO_MODELS:
             continue
         driver = next(element.iterfind("driver"), element)
-        queues, max_sectors = number(driver.get("queues")), number(driver.get("max_sectors"))
-        domain.controllers.append(Controller(lines[driver], queues=queues, max_sectors=max_sectors))
+        properties = {
+            "driver": "virtio-scsi-pci",
+            "id": next(element.iterfind("alias"), element).get("name")
+            or f"scsi{element.get('index', 0)}",
+            "num-queues": driver.get("queues", ""),
+            "max-sectors": driver.get("max_sectors", ""),
+        }
+        domain.controllers.append(
+            Controller(lines[driver], {k: v for k, v in properties.items() if v})
+        )
     for element in root.iterfind("devices/hostdev[@type='scsi_host']"):
-        domain.controllers.append(Controller(lines[element], vhost=True))
+        domain.controllers.append(Controller(lines[element], {"driver": "vhost-scsi-pci"}))
+    for device in root.iterfind(f"{_QEMU}override/{_QEMU}device[@alias]"):
+        for each in device.iterfind(f".//{_QEMU}property[@name]"):
+            domain.set_device_property(
+                device.attrib["alias"], each.attrib["name"], each.get("value", "")
+            )

@@ -9,16 +9,19 @@ from dataclasses import dataclass, replace
 from pathlib import PurePosixPath
 from typing import TextIO
 
-from virtfix.audit.domain import Controller, Domain, Switch, number
+from virtfix.audit.domain import OFF, Controller, Domain, Switch, number
 from virtfix.audit.lines import MAX_LINE_CHARS, Line, Unreadable, numbered
 
 Word = tuple[str, Line]
 
-_PROGRAM = re.compile(r"(?:^|[\s/'\"])(?P<name>qemu-system-[\w.-]+|qemu-kvm|kvm)['\"]?\s+(?=-|\\$)")
+#: The program, and then an option, perhaps after a disk. `kvm` also follows -accel.
+_PROGRAM = re.compile(
+    r"(?<!-accel)(?:^|[\s/'\"])(?P<name>qemu-system-[\w.-]+|qemu-kvm|kvm)['\"]?\s+"
+    r"(?=(?:\S+\s+)?(?:-|\\$))"
+)
 _OTHER_ARCHITECTURE = re.compile(r"qemu-system-(?!x86_64|i386)")
 _OPTION = re.compile(r"--?[A-Za-z][\w-]*")
 _SCSI = re.compile(r"(virtio|vhost|vhost-user)-scsi(-.*)?")
-_OFF = ("off", "no", "false", "n")
 _TOPOLOGY = ("sockets", "dies", "clusters", "cores", "threads")
 _PS_COLUMNS_BEFORE_COMMAND = 10
 MAX_COMMANDS = 2000
@@ -148,6 +151,7 @@ def _properties(value: str, implied: str) -> dict[str, str]:
 def apply(domain: Domain, words: Iterable[Word]) -> None:
     """Change a domain as these arguments of QEMU would."""
     accelerators: list[str] = []
+    defaults: list[str] = []
     for option, value, line in _options(words):
         match option:
             case "name":
@@ -170,7 +174,16 @@ def apply(domain: Domain, words: Iterable[Word]) -> None:
             case "cpu":
                 _apply_cpu(domain, value, line)
             case "device":
-                _apply_device(domain, _properties(value, "driver"), line)
+                device = _properties(value, "driver")
+                if _SCSI.fullmatch(device.get("driver", "")):
+                    domain.controllers.append(Controller(line, device))
+            case "global":
+                defaults.append(value)
+            case "set":
+                if found := re.fullmatch(r"device\.([^.]+)\.([^=]+)=(.*)", value):
+                    domain.set_device_property(*found.groups())
+    for value in defaults:
+        _apply_default(domain, value)
     if accelerators and "kvm" not in accelerators:
         domain.x86_kvm = False
 
@@ -181,18 +194,18 @@ def _apply_cpu(domain: Domain, value: str, line: Line) -> None:
     domain.cpu, domain.cpu_model = line, "host" if model == "max" else model
     domain.features.clear()
     for name, setting in features.items():
-        on = not name.startswith("-") and setting not in _OFF
+        on = not name.startswith("-") and setting not in OFF
         domain.set_feature(name.lstrip("+-"), on, line)
 
 
-def _apply_device(domain: Domain, device: dict[str, str], line: Line) -> None:
-    if kind := _SCSI.fullmatch(device.get("driver", "")):
-        controller = Controller(
-            line,
-            vhost=kind[1] != "virtio",
-            queues=number(device.get("num-queues")),
-            ring_size=number(device.get("virtqueue-size")),
-            max_sectors=number(device.get("max-sectors")),
-            indirect=device.get("indirect-desc") not in _OFF,
-        )
-        domain.controllers.append(controller)
+def _apply_default(domain: Domain, value: str) -> None:
+    """-global, in either of its forms."""
+    given = _properties(value, "driver")
+    if "property" in given:
+        given = {f"{given.get('driver')}.{given['property']}": given.get("value", "")}
+    for key, setting in given.items():
+        driver, _, name = key.replace("_", "-").partition(".")
+        family = _SCSI.fullmatch(driver)
+        for controller in domain.controllers:
+            if family and controller.properties["driver"].startswith(f"{family[1]}-scsi"):
+                controller.properties.setdefault(name, setting)

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from typing import IO, Any, cast
 
 from virtfix.audit.report import Place, Report, place_of
+from virtfix.audit.sources import Source
 from virtfix.errors import InputError
 
 MAX_UNPACKED_GIB = 64
@@ -67,61 +68,54 @@ def read(archive: IO[bytes], start: bytes, title: str) -> Report:
     """`start` is the archive's first bytes."""
     report = Report()
     try:
-        links = _pass(archive, start, report, place_of)
-        report.narrow(title)
+        opened, links = _pass(archive, start, report, place_of)
+        # Most links lead to a file that was read under its own name, and need no second pass.
+        links = {path: to for path, to in links.items() if opened.get(path) is not to.source}
         for _ in range(_MAX_PASSES):
-            links = _unresolved(report, links)
             if not (links and archive.seekable()):
                 break
             archive.seek(0)
-            found = _pass(archive, start, report, links.get)
-            reached = {*found.values(), *report.unread}
-            for place in set(links.values()) - reached:
-                if place not in report.found.get(place.source, {}):
+            opened, further = _pass(archive, start, report, links.get)
+            for path, place in links.items():
+                if path not in opened:
                     report.skip(place, "it is a link to nothing")
-            links = found
-        for place in links.values():
-            report.skip(place, "it is a link that could not be followed")
-        report.narrow(title)
+            links = further
     except (_Damaged, tarfile.TarError, RecursionError, ValueError) as error:
         raise InputError(
             f"{title} is not a whole tar archive: {error}. Copy it again, or unpack what is "
             "there and give the folder."
         ) from error
+    for place in links.values():
+        report.skip(place, "it is a link that could not be followed")
+    report.narrow(title)
     return report
 
 
 def _pass(
     archive: IO[bytes], start: bytes, report: Report, wanted: Callable[[str], Place | None]
-) -> dict[str, Place]:
-    """Read the wanted files. Returns the wanted links, by the path that each leads to."""
-    links = {}
+) -> tuple[dict[str, Source[Any]], dict[str, Place]]:
+    """Read the wanted members. Returns their paths, and the links among them by their targets."""
+    opened, links = {}, {}
     for tar, member in _members(archive, start):
         path = _normal(member.name)
         if not (place := wanted(path)):
             continue
+        opened[path] = place.source
+        report.charge(len(path) + len(member.linkname))
         if member.issym() or member.islnk():
             folder = posixpath.dirname(path) if member.issym() else ""
             target = posixpath.normpath(posixpath.join(folder, member.linkname))
             if target.startswith(("/", "../")) or not target.startswith(place.top):
                 report.skip(place, "it is a link out of the report")
+            elif target == path:
+                report.skip(place, "it is a link to itself")
             else:
-                report.charge(len(target))
                 links[target] = place
         elif member.issparse():
             report.skip(place, "it is a sparse file")
         elif member.isreg() and (content := tar.extractfile(member)):
             report.add(place, content)
-    return links
-
-
-def _unresolved(report: Report, links: dict[str, Place]) -> dict[str, Place]:
-    """Most links lead to a file that was read under its own name, and need no second pass."""
-    return {
-        target: place
-        for target, place in links.items()
-        if not ((own := place_of(target)) and own in report.found.get(place.source, {}))
-    }
+    return opened, links
 
 
 def _normal(name: str) -> str:

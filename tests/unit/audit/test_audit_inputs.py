@@ -104,6 +104,11 @@ def test_links_within_the_report_are_followed(audit):
     assert states(result)["slow-clocksource"] == "affected"
 
 
+def test_a_link_to_a_file_with_nothing_of_interest_is_no_complaint(audit):
+    packages = "sos_commands/dpkg/dpkg_-l"
+    assert unread(audit({**SICK, "installed-debs": Link(packages), packages: "ii bash\n"})) == {}
+
+
 @pytest.mark.parametrize(
     ("target", "reason"),
     [
@@ -174,6 +179,16 @@ def test_qemu_arguments_in_xml_count(audit_file):
     assert states(audit_file(XML.replace("</domain>", extra), "--json"))["guest-pcid"] == "ok"
 
 
+def test_overridden_properties_in_xml_count(audit_file):
+    extra = (
+        "<override xmlns='http://libvirt.org/schemas/domain/qemu/1.0'><device alias='scsi0'>"
+        "<frontend><property name='virtqueue_size' type='unsigned' value='1024'/></frontend>"
+        "</device></override></domain>"
+    )
+    result = audit_file(XML.replace("</domain>", extra), "--json")
+    assert states(result)["vioscsi-limits"] == "ok"
+
+
 def test_a_log_is_judged_by_its_last_start(audit_file):
     result = audit_file(LOG + "2024-03-03 09:00:00.000+0000: shutting down\n", "--json")
     assert [line for _, line in shown(result, "guest-pcid")] == [10]
@@ -186,6 +201,7 @@ def test_a_log_is_judged_by_its_last_start(audit_file):
     [
         WINDOWS,
         ps(WINDOWS),
+        WINDOWS.replace("qemu-kvm", "qemu-kvm disk.img"),
         "#!/bin/sh\nexec " + WINDOWS.replace(" -", " \\\n    -") + " &\n",
         WINDOWS.replace(" ", "\0") + "\0",
     ],
@@ -199,6 +215,7 @@ def test_a_command_line_is_read_in_its_usual_forms(audit_file, text):
     ("content", "message"),
     [
         ("", "neither a libvirt domain nor"),
+        ("$QEMU -cpu qemu64 -accel kvm -m 1G", "neither a libvirt domain nor"),
         ("<network/>", "neither a libvirt domain nor"),
         (XML[:200], "is not XML"),
         ("<!DOCTYPE d [<!ENTITY a 'b'>]><domain>&a;</domain>", "DOCTYPE"),

@@ -39,12 +39,12 @@ def _defaults_to_one(machine_type: str) -> bool | None:
 
 
 def _judge_controller(guest: Domain, controller: Controller) -> Verdict:
-    line = controller.line
-    if controller.queues == 1:
+    line, queues = controller.line, controller.number("num-queues")
+    if queues == 1:
         reason = "A guest with several vCPUs has a controller with one queue."
         return affected(reason, line, guests=[guest])
-    default_is_one = None if controller.queues else _defaults_to_one(guest.machine_type)
-    if controller.queues or default_is_one is False:
+    default_is_one = None if queues else _defaults_to_one(guest.machine_type)
+    if queues or default_is_one is False:
         return ok("Guests' controllers have several queues.", line)
     if default_is_one:
         reason = "Machine types up to QEMU 5.1 give a controller one queue by default."

@@ -1,27 +1,24 @@
-from virtfix.audit.domain import Controller, Domain
+from virtfix.audit.domain import OFF, Controller, Domain
 from virtfix.audit.host import Host
 from virtfix.audit.rule import TALK, Rule, Verdict, likely, ok, over_guests, unknown, worst
 
 #: Upstream's driver from build 221: 2 MiB that start inside a page, and two headers.
 _PAGES, _EXTRA_DESCRIPTORS = 512, 3
 _SECTORS_PER_PAGE = 8
-_NO_LIMIT = (None, 0, 0xFFFF)
 _VHOST_SEG_MAX = 126
 
 
 def _misfit(controller: Controller) -> str | None:
-    ring = controller.ring_size or (128 if controller.vhost else 256)
+    ring = controller.number("virtqueue-size") or (128 if controller.vhost else 256)
     seg_max = _VHOST_SEG_MAX if controller.vhost else ring - 2
-    pages = _PAGES
-    if controller.max_sectors not in _NO_LIMIT:
-        pages = min(pages, (controller.max_sectors or 0) // _SECTORS_PER_PAGE)
-    if not controller.indirect:
+    sectors = controller.number("max-sectors") or 0xFFFF
+    pages = min(_PAGES, sectors // _SECTORS_PER_PAGE)
+    if controller.properties.get("indirect-desc") in OFF:
         return "Without indirect descriptors vioscsi sends at most 128 KiB, at a low queue depth."
     if pages == 0:
         return "max_sectors is below one page, which makes vioscsi's transfer length 0."
     if pages + _EXTRA_DESCRIPTORS <= min(ring, seg_max + 2):
         return None
-    sectors = controller.max_sectors or 0xFFFF
     return (
         f"vioscsi sends chains of up to {pages + _EXTRA_DESCRIPTORS} descriptors to a ring of "
         f"{ring} with seg_max {seg_max}, or only 256 KiB at a time in old builds: see `virtfix "
