@@ -172,15 +172,19 @@ class Guest:
         self.wait_until_up()
         self.qmp("set-action", reboot="shutdown")
 
-    def wait_until_up(self, timeout_s: float = BOOT_TIMEOUT_S) -> None:
+    def comes_up(self, timeout_s: float) -> bool:
         deadline = time.monotonic() + timeout_s
         while time.monotonic() < deadline:
             try:
                 self._agent.call("guest-ping", 1)
             except agent.Silent:
                 continue
-            return
-        raise self._lost(f"The guest did not come up within {timeout_s:.0f} s")
+            return True
+        return False
+
+    def wait_until_up(self, timeout_s: float = BOOT_TIMEOUT_S) -> None:
+        if not self.comes_up(timeout_s):
+            raise self._lost(f"The guest did not come up within {timeout_s:.0f} s")
 
     def expect_build(self, notes: str, built: Path) -> None:
         """Check that the ELF notes which the guest's sysfs shows are those of a file we built."""

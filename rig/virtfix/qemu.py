@@ -38,6 +38,7 @@ _KERNEL_ARGS = (
     # An idle guest gathers entropy slowly, and daemons would wait for it.
     "random.trust_cpu=on",
 )
+_FIRST_BOOT_TIMEOUT_S = 150
 _IMAGE_BOOT_TIMEOUT_S = 900
 _BOOT_DEVICES = {
     "virtio": ("virtio-blk-pci,drive=boot,bootindex=0",),
@@ -83,18 +84,27 @@ def _boot_kernel(
 ) -> Iterator[Guest]:
     root, initramfs = rootfs.root(rig, machine.packages), rootfs.initramfs(rig, kernel)
     with ExitStack() as held:
-        with progress.step(f"Booting {kernel.release} with {machine.cpus} vCPUs"):
-            with tempfile.TemporaryDirectory(dir=rig.cache.folder("partial")) as scratch:
-                payload = rootfs.payload(machine, kernel, Path(scratch), logs / "payload.log")
-                args = ["-kernel", str(kernel.image), "-initrd", str(initramfs)]
-                args += ["-append", " ".join((*_KERNEL_ARGS, *machine.kernel_args))]
-                for index, image in enumerate((root, kernel.modules_disk, payload)):
-                    args += _drive(f"disk{index}", image, "raw")
-                    args += ["-device", f"virtio-blk-pci,drive=disk{index},num-queues=1"]
-                args += ["-incoming", "defer"] if incoming else []
-                guest = held.enter_context(launch(rig, machine, args, logs))
+        with (
+            progress.step(f"Booting {kernel.release} with {machine.cpus} vCPUs"),
+            tempfile.TemporaryDirectory(dir=rig.cache.folder("partial")) as scratch,
+        ):
+            payload = rootfs.payload(machine, kernel, Path(scratch), logs / "payload.log")
+            args = ["-kernel", str(kernel.image), "-initrd", str(initramfs)]
+            args += ["-append", " ".join((*_KERNEL_ARGS, *machine.kernel_args))]
+            for index, image in enumerate((root, kernel.modules_disk, payload)):
+                args += _drive(f"disk{index}", image, "raw")
+                args += ["-device", f"virtio-blk-pci,drive=disk{index},num-queues=1"]
+            args += ["-incoming", "defer"] if incoming else []
+            guest = held.enter_context(launch(rig, machine, args, logs))
             if not incoming:
-                guest.wait_until_up()
+                if not guest.comes_up(_FIRST_BOOT_TIMEOUT_S):
+                    # On a busy host, a kernel with several emulated CPUs can spin for ever
+                    # early in its boot. That is rare, so a second hang is the guest's own fault.
+                    held.close()
+                    kept = guest.console_log.rename(logs / "console-hung.log")
+                    progress.warn(f"The guest hung while booting. Trying once more. Log: {kept}")
+                    guest = held.enter_context(launch(rig, machine, args, logs))
+                    guest.wait_until_up()
                 guest.expect_build("/sys/kernel/notes", kernel.folder / "vmlinux")
         yield guest
 
