@@ -108,6 +108,12 @@ def recreate(random: Random) -> Iterator[Step]:
     yield Step(f"delete and create {name} at once", (f"link del {name}", *veth(name)))
 
 
+def replace_row(random: Random) -> Iterator[Step]:
+    """libvirt does this. The port stays, but its status must be written to an empty row."""
+    name = random.choice([port for port in PORTS if port != PINNED_PORT])
+    yield Step(f"add {name} again", vsctl=("del-port", name, "--", "add-port", PORTS[name], name))
+
+
 def late_device(random: Random) -> Iterator[Step]:
     yield Step("port without a device", vsctl=("add-port", random.choice(BRIDGES), LATE_PORT))
     yield Step("its device appears", veth(LATE_PORT))
@@ -180,6 +186,7 @@ EPISODES: tuple[Callable[[Random], Iterator[Step]], ...] = (
     mac,
     rename,
     recreate,
+    replace_row,
     late_device,
     move,
     underlay,

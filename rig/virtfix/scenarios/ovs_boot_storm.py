@@ -19,7 +19,7 @@ from virtfix.scenarios import _ovs_stats
 from virtfix.scenarios._ovs_stats import PATCHED_KERNEL, PATCHED_OVS, STOCK_KERNEL, STOCK_OVS
 
 STATISTICS_INTERVAL_S = 5
-SAMPLES_PER_S = 199
+SAMPLES_PER_S = 49
 FOLDED = "stacks.folded"
 #: ovs-storm sends this type of frame, and listens on this port.
 _PROBE_FLOW = "priority=1,dl_type=0x88b5,actions=output:60000"
