@@ -160,7 +160,9 @@ class Guest:
 
     def qmp(self, command: str, **arguments: object) -> Any:
         try:
-            return self._monitor.cmd(command, **arguments)
+            # The library's event loop does not survive an exception from outside.
+            with process.uninterrupted():
+                return self._monitor.cmd(command, **arguments)
         except (QMPError, OSError, EOFError) as error:
             self._check_alive()
             raise RigError(f"QEMU refused {command}: {error}", self.logs / "qemu.log") from error

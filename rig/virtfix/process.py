@@ -4,7 +4,9 @@ import os
 import re
 import shlex
 import shutil
+import signal
 import subprocess
+import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -30,6 +32,27 @@ def which(program: str | Path) -> str:
     if found := shutil.which(program, path=search_path()):
         return found
     raise RigError(f"{program} is not installed. Run `virtfix doctor` to see how to get it.")
+
+
+@contextmanager
+def uninterrupted() -> Iterator[None]:
+    """Hold Ctrl-C and its like back until the end of a short block that must not stop halfway."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    caught: list[int] = []
+    stops = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+    before = {stop: signal.signal(stop, lambda number, _: caught.append(number)) for stop in stops}
+    # The mask is for child processes, which inherit it. Another thread can still take the signal.
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, stops)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        for stop, handler in before.items():
+            signal.signal(stop, handler)
+        for number in caught[:1]:
+            signal.raise_signal(number)
 
 
 @contextmanager

@@ -144,7 +144,8 @@ def launch(rig: Rig, machine: Machine, boot_args: Sequence[str], logs: Path) -> 
         held.callback(_close, monitor)
         monitor.settimeout(SILENCE_S)
         try:
-            monitor.connect()
+            with process.uninterrupted():
+                monitor.connect()
         except (QMPError, OSError, EOFError) as error:
             qemu.wait(SILENCE_S)
             raise GuestLost(f"QEMU did not start: {process.cause(log)}", log) from error
@@ -152,7 +153,7 @@ def launch(rig: Rig, machine: Machine, boot_args: Sequence[str], logs: Path) -> 
 
 
 def _close(monitor: QEMUMonitorProtocol) -> None:
-    with suppress(QMPError, OSError, EOFError):
+    with process.uninterrupted(), suppress(QMPError, OSError, EOFError):
         monitor.close()
 
 
