@@ -259,12 +259,12 @@ static FILE *open_task_file(const char *task, const char *name)
 }
 
 /* A thread that has gone back to sleep once more has woken up once more. */
-static void read_thread(const char *task, struct thread *thread)
+static bool read_thread(const char *task, struct thread *thread)
 {
     char line[256];
     FILE *file = open_task_file(task, "status");
     if (!file)
-        err(1, "thread %s", task);
+        return false; /* The C library's threads for writing the log come and go. */
     thread->id = atol(task);
     while (fgets(line, sizeof line, file)) {
         sscanf(line, "Name: %31[a-zA-Z0-9_-]", thread->name);
@@ -284,9 +284,10 @@ static void read_thread(const char *task, struct thread *thread)
             sscanf(line, "%lld %lld", &thread->running_ns, &thread->waiting_ns);
         fclose(file);
     }
+    return true;
 }
 
-static int read_threads(struct thread *threads)
+static void read_threads(struct thread *threads)
 {
     char path[PATH_MAX];
     int count = 0;
@@ -295,14 +296,25 @@ static int read_threads(struct thread *threads)
     if (!tasks)
         err(1, "%s", path);
     for (struct dirent *task; count < MAX_THREADS && (task = readdir(tasks));)
-        if (task->d_name[0] != '.')
-            read_thread(task->d_name, &threads[count++]);
+        if (task->d_name[0] != '.' && read_thread(task->d_name, &threads[count]))
+            count++;
     closedir(tasks);
-    return count;
 }
 
-static void report(const struct thread *before, const struct thread *after, int threads)
+/* For a thread that is not there, returns the entry of zeros that ends the list. */
+static const struct thread *find_thread(const struct thread *threads, long id)
 {
+    while (threads->id && threads->id != id)
+        threads++;
+    return threads;
+}
+
+static void report(const struct thread *before, const struct thread *after)
+{
+    for (const struct thread *then = before; then->id; then++)
+        if (!strncmp(then->name, "handler", 7) && !find_thread(after, then->id)->id)
+            errx(1, "%s ended during the run, and took its counts with it", then->name);
+
     printf("{\"sent\": %d, \"delivered\": %d, \"duplicated\": %d, \"reordered\": %d, "
            "\"seconds\": %.6f, \"delays_us\": [",
            sent, delivered, duplicated, reordered,
@@ -311,15 +323,14 @@ static void report(const struct thread *before, const struct thread *after, int 
         if (arrived_ns[i])
             printf("%s%lld", printed++ ? "," : "", (arrived_ns[i] - sent_ns[i]) / 1000);
     printf("], \"threads\": [");
-    for (int i = 0; i < threads; i++) {
-        if (before[i].id != after[i].id)
-            errx(1, "process %d restarted its threads during the run", options.watch);
+    for (const struct thread *now = after; now->id; now++) {
+        const struct thread *then = find_thread(before, now->id);
         printf("%s{\"name\": \"%s\", \"wakeups\": %lld, \"migrations\": %lld, "
                "\"running_ms\": %.3f, \"waiting_ms\": %.3f}",
-               i ? ", " : "", after[i].name, after[i].sleeps - before[i].sleeps,
-               after[i].migrations - before[i].migrations,
-               (double)(after[i].running_ns - before[i].running_ns) / NS_PER_MS,
-               (double)(after[i].waiting_ns - before[i].waiting_ns) / NS_PER_MS);
+               now == after ? "" : ", ", now->name, now->sleeps - then->sleeps,
+               now->migrations - then->migrations,
+               (double)(now->running_ns - then->running_ns) / NS_PER_MS,
+               (double)(now->waiting_ns - then->waiting_ns) / NS_PER_MS);
     }
     printf("]}\n");
 }
@@ -365,17 +376,17 @@ static void stop(int signal_number)
 
 int main(int argc, char **argv)
 {
-    static struct thread before[MAX_THREADS], after[MAX_THREADS];
+    static struct thread before[MAX_THREADS + 1], after[MAX_THREADS + 1];
     parse_options(argc, argv);
     signal(SIGTERM, stop);
     own_mark.run = (uint32_t)getpid();
-    int tap = open_tap(options.in), receiver = open_receiver(), threads = 0;
+    int tap = open_tap(options.in), receiver = open_receiver();
     if (options.cpu >= 0 && !move_to(options.cpu))
         err(1, "CPU %d", options.cpu);
     poll(NULL, 0, options.settle_ms);
 
     if (options.watch)
-        threads = read_threads(before);
+        read_threads(before);
     while (sent < options.count && !stopped) {
         if (options.cpu < 0)
             move_to_next_cpu();
@@ -386,8 +397,8 @@ int main(int argc, char **argv)
             poll(NULL, 0, options.gap_ms);
     }
     receive_outstanding(receiver);
-    if (options.watch && read_threads(after) != threads)
-        errx(1, "process %d changed its number of threads during the run", options.watch);
-    report(before, after, threads);
+    if (options.watch)
+        read_threads(after);
+    report(before, after);
     return 0;
 }

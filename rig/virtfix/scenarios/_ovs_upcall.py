@@ -123,7 +123,8 @@ class Switch:
 
     def forward(self, *rules: str) -> None:
         """Replaces the OpenFlow rules, and forgets the datapath's flows."""
-        self.guest.run("ovs-ofctl", "replace-flows", "br0", "-", stdin="\n".join(rules).encode())
+        text = "\n".join(rules).encode()
+        self.guest.run("ovs-ofctl", "-O", "OpenFlow13", "replace-flows", "br0", "-", stdin=text)
         self.purge()
 
     def purge(self) -> None:

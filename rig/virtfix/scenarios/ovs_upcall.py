@@ -77,7 +77,7 @@ SCENARIO = Scenario(
         shared.UPSTREAM,
     ),
     pair=("stock", "patched"),
-    cases=(Case("spaced", {"handlers": 72, "cpus": 8, "misses": 100, "gap_ms": 100}),),
+    cases=(Case("spaced", {"handlers": 72, "cpus": 8, "misses": 200, "gap_ms": 100}),),
     metrics={
         "wakeups_per_upcall": Metric("ratio", "lower"),
         "lost_upcalls": Metric("packets", "lower"),
