@@ -134,6 +134,8 @@ class ScenarioResult(Record):
     #: True if this machine cannot run it.
     skipped: bool = False
     seconds: float = 0
+    #: From prove: the variant that shows the fault, and the one that cures it.
+    pair: tuple[str, str] | None = None
     variants: list[VariantResult] = []
     claims: list[ClaimResult] = []
     #: From bench: the old and the new variant, a hash of all that decides what a sample

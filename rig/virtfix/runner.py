@@ -22,7 +22,7 @@ def prove(
     """If the rig breaks, the verdict is `error`, and the samples so far are kept."""
     started = time.monotonic()
     variants, cases = selection.variants_of(scenario), selection.cases_of(scenario)
-    result = ScenarioResult(name=scenario.name, summary=scenario.summary)
+    result = ScenarioResult(name=scenario.name, summary=scenario.summary, pair=scenario.pair)
     if reason := scenario.skip(rig):
         result.skipped, result.reason = True, reason
         return result

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import cycle
 from pathlib import Path
-from typing import TypeVar
+from statistics import median
 
 from pydantic import BaseModel
 
@@ -14,8 +14,7 @@ from virtfix import results, tables
 from virtfix.report import charts
 from virtfix.report.charts import Chart
 from virtfix.results import CaseResult, MetricResult, ScenarioResult
-
-T = TypeVar("T")
+from virtfix.table import figure
 
 #: Okabe and Ito's colours, which readers with any colour vision tell apart.
 _BEFORE, _AFTER, _OTHERS = (
@@ -85,6 +84,15 @@ class Section:
             for case in variant.cases
             if case.label == self._headline
         }
+
+    def headline(self) -> str:
+        """The first metric, before and after."""
+        cases = self._headline_cases()
+        names = dict.fromkeys(self.result.sides or self.result.pair or cases)
+        metric = next((name for case in cases.values() for name in case.metrics), "")
+        found = ((name, cases[name].metrics.get(metric)) for name in names if name in cases)
+        figures = [f"{name} {figure(median(m.samples))}" for name, m in found if m and m.samples]
+        return f"{metric}: {' → '.join(figures)}" if figures else ""
 
     def _caption(self, metric: MetricResult) -> str:
         under = f" under {self._accel}" if metric.kind == "time" else ""
@@ -157,7 +165,7 @@ class Section:
             marks = [(each.thread, each.at_ms) for each in data.timeline]
             handlers = (thread.name for thread in data.threads if thread.name.startswith("handler"))
             names = sorted({*handlers, *(name for name, _ in marks)}, key=_naturally)
-            chart = Chart("Timeline", "each mark is one wakeup, during the first misses")
+            chart = Chart("Timeline", "each mark is one wakeup, over a few misses")
             timeline = charts.timeline(chart, names, marks, self._colours[variant])
             yield Herd(
                 variant, busiest[:_TOP_THREADS], (len(rest), sum(t.wakeups for t in rest)), timeline
