@@ -3,13 +3,13 @@ import pytest
 from virtfix import kernel, kvmguest, qemu
 
 
-def test_wp_toggles_keep_the_mmu_and_write_protection(prove):
-    prove("kvm-cr0-wp")
+def test_a_setting_ends_the_switching_of_xcr0(prove):
+    prove("kvm-xcr0", headline=True)
 
 
 @pytest.mark.nightly
 @pytest.mark.parametrize(
-    "name", ["kvm-xcr0", "kvm-ssbd", "kpti-cost", "ovs-halt-poll", "kvm-vmx-exits"]
+    "name", ["kvm-cr0-wp", "kvm-xcr0", "kvm-ssbd", "kpti-cost", "ovs-halt-poll", "kvm-vmx-exits"]
 )
 def test_the_claims_about_counts_hold(prove, name):
     prove(name)
