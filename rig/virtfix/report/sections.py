@@ -128,12 +128,12 @@ class Section:
             for case in variant.cases:
                 x, metric = case.params.get(parameter), case.metrics.get(name)
                 if isinstance(x, int | float) and x > 0 and metric and metric.samples:
-                    rest = (
+                    unusual = (
                         f"{k}={v}"
                         for k, v in case.params.items()
                         if k != parameter and headline.get(k) != v
                     )
-                    groups[", ".join(rest)][variant.name][x] = metric.samples
+                    groups[", ".join(unusual)][variant.name][x] = metric.samples
                     caption = self._caption(metric)
         for rest, lines in groups.items():
             if any(len(points) > 1 for points in lines.values()):
