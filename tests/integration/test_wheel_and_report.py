@@ -15,17 +15,29 @@ from virtfix.report import page
 
 
 @pytest.fixture(scope="module")
-def run(tmp_path_factory):
-    home = tmp_path_factory.mktemp("away from the checkout")
+def home(tmp_path_factory):
+    return tmp_path_factory.mktemp("away from the checkout")
+
+
+@pytest.fixture(scope="module")
+def python(home):
+    """Runs a Python that finds virtfix in an installed wheel."""
     pip = (sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--no-build-isolation")
     subprocess.run([*pip, "--target", home / "site", ROOT], check=True)
     env = {**os.environ, "PYTHONPATH": str(home / "site")}
-    where = [sys.executable, "-c", "import virtfix.paths as p; print(p.ROOT)"]
-    assert subprocess.check_output(where, env=env, cwd=home, text=True).startswith(str(home))
-    pair = ("--variant", "stock", "--variant", "patched", "--set", "misses=20")
-    argv = [sys.executable, "-m", "virtfix", "prove", "ovs-upcall", *pair, "--out", "out"]
-    done = subprocess.run(argv, env=env, cwd=home, stdout=subprocess.PIPE, text=True, check=False)
-    return done, home / "out"
+
+    def call(*words):
+        argv = [sys.executable, *words]
+        return subprocess.run(argv, env=env, cwd=home, stdout=subprocess.PIPE, text=True)
+
+    assert call("-c", "import virtfix.paths as p; print(p.ROOT)").stdout.startswith(str(home))
+    return call
+
+
+@pytest.fixture(scope="module")
+def run(python, home):
+    pair = ("--variant", "stock", "--variant", "patched")
+    return python("-m", "virtfix", "prove", "ovs-upcall", *pair, "--out", "out"), home / "out"
 
 
 @pytest.fixture(scope="module")
@@ -55,6 +67,11 @@ def test_the_installed_command_proves_the_cure(run):
     stock, patched = found.scenarios[0].variants
     assert stock.builds["ovs"] != patched.builds["ovs"]
     assert found.bases["linux-5.10"].version.startswith("5.10.")
+
+
+def test_the_wheel_carries_the_compiled_limits_module(python):
+    device = ("--queue-size", "256", "--seg-max", "254", "--max-sectors", "65535")
+    assert "1036288" in python("-m", "virtfix", "limits", *device, "--json").stdout
 
 
 def test_the_report_opens_with_the_verdicts_and_draws_the_herd(run, browser, tmp_path):
