@@ -83,6 +83,8 @@ def headers(rig: Rig, base: str) -> Path:
             # Some suites keep the kernel's configuration with its binaries.
             config = [deb for deb in download.files("binary") if deb.name.startswith("linux-base")]
             archive.unpack([*suite.download_with_dependencies(tools), *debs, *config], folder, log)
+        # base-files brings an awk, but only a package's scripts would give it that name.
+        (folder / "usr/bin/awk").symlink_to(next(folder.glob("usr/bin/[gm]awk")).name)
 
     key = ([package.sha256 for package in download.packages("headers")], tools)
     return rig.cache.entry(f"headers-{base}", key, f"Unpacking the headers of {base}", unpack)
