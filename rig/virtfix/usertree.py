@@ -3,7 +3,6 @@
 import fcntl
 import os
 import shutil
-import signal
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -11,7 +10,7 @@ from email.utils import parseaddr
 from functools import cache
 from pathlib import Path
 
-from virtfix import git, plan
+from virtfix import git, plan, process
 from virtfix.diff import Diff
 from virtfix.errors import InputError
 from virtfix.stack import Patch
@@ -71,14 +70,14 @@ def write(root: Path, steps: Sequence[plan.Step]) -> None:
     if not steps:
         return
     if not git.tracks(root):
-        with _uninterrupted():
+        with process.uninterrupted():
             _replace_files(root, changes, then=lambda: None)
         return
     if untracked := git.text(root, "ls-files", "--others", "--", *changes).splitlines():
         raise InputError(f"{root / untracked[0]} is not in git. Commit it, or move it away.")
     head = git.text(root, "rev-parse", "HEAD")
     commit = _commits(root, head, steps)
-    with _uninterrupted():
+    with process.uninterrupted():
         _replace_files(root, changes, then=lambda: _advance(root, head, commit, list(changes)))
 
 
@@ -90,17 +89,6 @@ def _advance(root: Path, head: str, commit: str, paths: Sequence[str]) -> None:
     except git.GitError:
         git.run(root, "reset", "--quiet", head, "--", *paths)
         raise
-
-
-@contextmanager
-def _uninterrupted() -> Iterator[None]:
-    before = signal.pthread_sigmask(
-        signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM, signal.SIGHUP}
-    )
-    try:
-        yield
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 def identity(root: Path) -> dict[str, str]:

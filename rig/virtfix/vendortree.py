@@ -4,7 +4,7 @@ import fnmatch
 import re
 import tempfile
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -112,13 +112,17 @@ def _matches(location: str, spec: str, files: Sequence[Path]) -> list[Path]:
     known = {tag.lower(): value for tag, value in reversed(tags)}
     known |= dict(re.findall(r"(?m)^%(?:global|define)\s+(\w+)\s+(\S+)\s*$", spec))
     for values in (known, {}):
-        pattern = location
-        for _ in range(4):
-            pattern = _MACRO.sub(lambda m, v=values: v.get(m[0].strip("%{?}"), "*"), pattern)[:1000]
-        pattern = pattern.rpartition("/")[2]
+        pattern = _expanded(location, values).rpartition("/")[2]
         if found := [path for path in files if fnmatch.fnmatchcase(path.name, pattern)]:
             return found
     return []
+
+
+def _expanded(text: str, macros: Mapping[str, str]) -> str:
+    # Both bounds are for macros that name themselves.
+    for _ in range(4):
+        text = _MACRO.sub(lambda match: macros.get(match[0].strip("%{?}"), "*"), text)[:1000]
+    return text
 
 
 def _patches(spec: str) -> Iterator[tuple[str, list[str]]]:

@@ -153,10 +153,11 @@ def with_picks(stack: Stack, fixes: Collection[str], source: VendorTree, clone: 
 def _figures(results: Results, scenario: ScenarioResult) -> Iterator[str]:
     """The headline case of each variant, with all that says what it was measured on."""
     accel = {"tcg": "QEMU's TCG emulation, so times hold only as ratios", "kvm": "KVM"}
+    used = results.fingerprint.accel
     bases = ", ".join(f"{name} {base.version}" for name, base in results.bases.items())
     yield _wrap(
         f"`virtfix prove {scenario.name}` (verdict: {scenario.verdict}), in a guest under "
-        f"{accel.get(results.accel, results.accel or _blank('the accelerator'))}. "
+        f"{accel.get(used, used or _blank('the accelerator'))}. "
         "The figures are for the builds named below, not for a package with this request's "
         f"patches.{f' Debian packages used: {bases}.' if bases else ''}"
     )

@@ -48,7 +48,7 @@ def build(rig: Rig, folder: Path, out: Path) -> list[Path]:
             product_code=str(uuid.uuid4()).upper(),
             upgrade_code=str(UPGRADE_CODE).upper(),
             version=version,
-            short_version=driver.dotted(found.version[:3]),
+            next_version=driver.dotted((*found.version[:2], found.version[2] + 1)),
             win64=platform == "x64",
             files=sorted(found.files),
             inf=driver.INF,

@@ -12,7 +12,7 @@ from virtfix.errors import InputError, RigError
 from virtfix.patchfiles import NOBODY
 
 if TYPE_CHECKING:
-    from specfile import Specfile
+    from specfile.specfile import Specfile
 
 Macros = Sequence[tuple[str, str]]
 
@@ -25,8 +25,8 @@ _UNPACKS_OR_PATCHES = re.compile(r"\s*%(setup|autosetup|autopatch|patch\d*)\b")
 @contextmanager
 def _opened(path: Path, macros: Macros) -> Iterator["Specfile"]:
     try:
-        from specfile import Specfile
         from specfile.exceptions import SpecfileException
+        from specfile.specfile import Specfile
     except ImportError as error:
         raise RigError("RPM's Python bindings are missing. Install python3-rpm.") from error
     try:

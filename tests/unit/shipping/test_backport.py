@@ -119,7 +119,9 @@ def test_figures_say_what_they_were_measured_on(backport, tree, tmp_path):
     metrics = {"wakeups": {"unit": "ratio", "better": "lower", "samples": [70, 72, 90]}}
     variant = {"name": "stock", "recipes": {"widget": "widget-1"}, "cases": [{"metrics": metrics}]}
     scenarios = [{"name": name, "variants": [variant]} for name in ("widget-storm", "other")]
-    (tmp_path / "r.json").write_text(json.dumps({"accel": "tcg", "scenarios": scenarios}))
+    (tmp_path / "r.json").write_text(
+        json.dumps({"fingerprint": {"accel": "tcg"}, "scenarios": scenarios})
+    )
     text = backport(tree, "--results", tmp_path / "r.json").text
     assert text.count("stock: widget-1 wakeups: 72 (ratio, median of 3 boots)") == 1
     assert "TCG emulation" in text

@@ -29,6 +29,8 @@ def test_the_package_holds_the_driver_and_its_rules(virtfix, tmp_path, architect
     order = ["FindRelatedProducts", "Prepare", "CostFinalize", "InstallInitialize"]
     order += ["RemoveExistingProducts", "InstallFiles", "InstallDriver", "InstallFinalize"]
     assert [row[0] for row in steps if row[0] in order] == order
+    bounds = {row[-1]: (row[1], row[2], int(row[4])) for row in table(package, "Upgrade")}
+    assert bounds == {"OLDERFOUND": ("0.0.0", "100.1.3", 256), "NEWERFOUND": ("100.1.3", "", 258)}
     conditions = {row[0]: row[4] for row in table(package, "Component") if row[4]}
     assert conditions == {"PhysicalBreaks": "PHYSICALBREAKS", "AllowLongChains": "ALLOWLONGCHAINS"}
     manifest = json.loads(package.with_suffix(".manifest.json").read_text())
