@@ -41,7 +41,7 @@ void device_start_ring(struct device *device, unsigned ring, const struct ring_p
 		.call_fd = place->call_fd,
 		.limit = limited ? device->setups[ring].limit : 0,
 		.handler = control ? request_serve_control : request_serve_command,
-		.latency_ns = control ? 0 : device->settings->latency_us * UINT64_C(1000),
+		.latency_ns = device->settings->latency_us * UINT64_C(1000),
 		.serial = device->settings->serial,
 	};
 	figures_ring_started(ring, device->features, place->size, queue->limit);

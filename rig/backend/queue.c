@@ -70,7 +70,8 @@ static bool serve_one(struct queue *queue)
 	figures_served(queue->index, chain, &outcome);
 	queue->held[(queue->held_first + queue->held_count++) % queue->vq.size] = (struct held_buffer){
 		{chain->id, chain->slots, outcome.written},
-		clock_ns(CLOCK_MONOTONIC) + queue->latency_ns,
+		/* Not for other commands: firmware probes 256 targets, one at a time. */
+		outcome.kind == SCSI_OTHER ? 0 : clock_ns(CLOCK_MONOTONIC) + queue->latency_ns,
 	};
 	return true;
 }

@@ -18,7 +18,7 @@ static const char usage[] =
 	"  --file PATH           serve this file as the next target; repeatable\n"
 	"  --targets N           targets in all; those without a file are in RAM (1)\n"
 	"  --size-mib N          size of each target in RAM (256)\n"
-	"  --latency-us N        time added to each command (0)\n"
+	"  --latency-us N        time added to each read and write (0)\n"
 	"  --serial              each queue serves one command at a time\n"
 	"  --overlong MODE       accept, fail or unwritten (accept)\n"
 	"  --seg-max N           the seg_max that the guest is told (126)\n"

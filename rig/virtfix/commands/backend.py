@@ -1,6 +1,7 @@
 import json
 import os
 import statistics
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, get_args
 
@@ -16,7 +17,7 @@ LINE_RATE_100GBE = 12.5e9
 _socket = click.argument("socket", type=click.Path(dir_okay=False, path_type=Path))
 
 
-def _number(name: str, help_: str) -> Any:
+def _number(name: str, help_: str) -> Callable[[options.Command], options.Command]:
     default = getattr(backend.Settings, name.removeprefix("--").replace("-", "_"))
     return click.option(name, default=default, show_default=True, metavar="N", help=help_)
 
@@ -37,7 +38,7 @@ def command() -> None:
 )
 @_number("--targets", "Targets in all. Those without a file are in RAM.")
 @_number("--size-mib", "The size of each target in RAM.")
-@_number("--latency-us", "Time added to each command.")
+@_number("--latency-us", "Time added to each read and write.")
 @click.option("--serial", is_flag=True, help="Each queue serves one command at a time.")
 @click.option(
     "--overlong",

@@ -37,7 +37,7 @@ def hold(server, driver, buffers, taken):
 def test_stopping_drains_what_was_taken_and_leaves_the_rest(serve, connect, packed, serial, taken):
     server = serve(**HELD, serial=serial)
     with connect(server, packed=packed) as driver:
-        hold(server, driver, [driver.command([0]) for _ in range(5)], taken)
+        hold(server, driver, [driver.command(read(0, 1), room=BLOCK) for _ in range(5)], taken)
         driver.stop()
         assert [driver.take(timeout_s=0).sense for _ in range(taken)] == [0] * taken
         with pytest.raises(TimeoutError):
@@ -46,14 +46,20 @@ def test_stopping_drains_what_was_taken_and_leaves_the_rest(serve, connect, pack
 
 def test_a_command_completes_once_its_latency_has_passed(serve, connect):
     with connect(serve(latency_us=2000, serial=True)) as driver:
-        buffers = [driver.submit(driver.command([0])) for _ in range(20)]
+        buffers = [driver.submit(driver.command(read(0, 1), room=BLOCK)) for _ in range(20)]
         assert [driver.finish(buffer).sense for buffer in buffers] == [0] * 20
+
+
+def test_probing_for_disks_has_no_latency(serve, connect):
+    with connect(serve(**HELD, serial=True)) as driver:
+        driver.submit(driver.command([0]))
+        assert driver.take(timeout_s=30).sense == 0
 
 
 def test_an_abort_is_answered_after_every_command_in_the_rings(serve, connect, packed):
     server = serve(**HELD, serial=True)
     with connect(server, packed=packed) as driver:
-        hold(server, driver, [driver.command([0]) for _ in range(5)], 1)
+        hold(server, driver, [driver.command(read(0, 1), room=BLOCK) for _ in range(5)], 1)
         assert driver.manage(ABORT_TASK) == 0
         assert [driver.take(timeout_s=0).sense for _ in range(5)] == [0] * 5
 
