@@ -24,6 +24,7 @@ from virtfix.packages.spec import Macros
 
 _BUILD_TIMEOUT_S = 6 * 3600
 _MAX_DEPTH = 4
+_INCLUDE_BYTES = 1 << 20
 _FOLDERS = {"source": "SOURCES", "build": "BUILD", "rpm": "RPMS", "srcrpm": "SRPMS"}
 _REPRODUCIBLE = (
     ("_buildhost", "virtfix"),
@@ -104,18 +105,29 @@ def from_vendor(task: Job, source: Path, macros: Macros, check: bool) -> list[Pa
                 builder = replace(builder, macros=[("dist", dist), *macros])
             base = job.base_of_files(source.name, [source])
         elif source.is_file() and source.suffix.lower() == ".spec":
-            beside = [path for path in vendortree.source_folder(source).iterdir() if path.is_file()]
-            for file in beside:
-                if not file.name.endswith((".rpm", ".manifest.json")):
-                    shutil.copy(file, builder.sources)
-            spec_file = _tidied(source, builder)
-            used = spec.source_names(spec_file, macros)
-            base = job.base_of_files(source.name, {source, *(f for f in beside if f.name in used)})
+            spec_file, used = _copy_loose(source, builder)
+            base = job.base_of_files(source.name, [source, *used])
         else:
             raise InputError(
                 f"{source} is neither a source RPM nor a spec file. Give one of those."
             )
         return _with_stack(task, builder, spec_file, base)
+
+
+def _copy_loose(source: Path, builder: Builder) -> tuple[Path, list[Path]]:
+    """Copy a spec file and its sources. Returns the copy, and the files that it names."""
+    beside = [path for path in vendortree.source_folder(source).iterdir() if path.is_file()]
+    # A spec may have to read some of them before it can say which it needs.
+    for file in beside:
+        if file.stat().st_size <= _INCLUDE_BYTES and os.access(file, os.R_OK):
+            shutil.copy(file, builder.sources)
+    spec_file = _tidied(source, builder)
+    names = spec.source_names(spec_file, builder.macros)
+    used = [file for file in beside if file.name in names]
+    for file in used:
+        if not (builder.sources / file.name).exists():
+            shutil.copy(file, builder.sources)
+    return spec_file, used
 
 
 def _tidied(original: Path, builder: Builder) -> Path:

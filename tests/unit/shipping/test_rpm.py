@@ -5,6 +5,7 @@ import subprocess
 import pytest
 
 from standins import widget
+from virtfix.packages import rpm
 
 
 def run(*argv, **options):
@@ -93,6 +94,8 @@ def test_the_same_inputs_give_the_same_source_rpm(package, tmp_path):
 
 
 def test_source_date_epoch_is_the_build_time(package, tmp_path, monkeypatch):
+    # Sources too large to be copied unasked are still found.
+    monkeypatch.setattr(rpm, "_INCLUDE_BYTES", 0)
     monkeypatch.setenv("SOURCE_DATE_EPOCH", "1700000000")
     built = package(widget.spec(tmp_path / "vendor"), "--source-only")
     assert run("rpm", "-qp", "--qf=%{BUILDTIME}", built).stdout == "1700000000"
