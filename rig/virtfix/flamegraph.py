@@ -98,7 +98,7 @@ def _render(lines: list[str], svg: Path, title: str, *options: str) -> None:
     with tempfile.TemporaryDirectory(prefix="virtfix-") as scratch:
         folded = Path(scratch, "stacks.folded")
         folded.write_text("\n".join(lines) + "\n", "utf-8")
-        argv = [
+        argv: process.Argv = [
             "perl",
             script(),
             "--hash",

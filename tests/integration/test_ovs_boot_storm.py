@@ -8,10 +8,11 @@ def figure(result, variant, metric):
 
 
 def test_a_small_storm_shows_the_fault_and_its_cure(prove):
-    settings = {"ports": "20", "client": "rpc", "measure": "counts"}
-    result = prove("ovs-boot-storm", headline=True, settings=settings)
-    assert figure(result, "stock", "idle_requests_per_interval") >= 2 * 20
-    assert figure(result, "stock", "inet6_stats_sums_per_port") > 10
+    """On Debian's kernels, which need no build."""
+    settings = {"ports": "20", "client": "rpc", "times": "no", "profile": "no"}
+    result = prove("ovs-boot-storm", variants=["upstream", "userspace"], settings=settings)
+    assert figure(result, "upstream", "idle_requests_per_interval") >= 2 * 20
+    assert figure(result, "upstream", "inet6_stats_sums_per_port") > 10
 
 
 def test_the_database_follows_the_kernel(prove):

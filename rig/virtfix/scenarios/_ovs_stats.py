@@ -28,7 +28,7 @@ def interfaces(listing: str) -> dict[str, Row]:
     return {row["name"]: row for row in rows}
 
 
-def _plain(value: object) -> object:
+def _plain(value: Any) -> Any:
     match value:
         case ["map", list(pairs)]:
             return dict(pairs)

@@ -133,7 +133,7 @@ def _profile(storm: Storm) -> dict[str, float]:
     return {"bridge_run_share": flamegraph.share(stacks, "bridge_run")}
 
 
-#: Each is a storm of its own, so that no probe disturbs a time.
+#: Each is a storm of its own, so that no probe disturbs a time, and a parameter that switches it.
 _PASSES: Mapping[str, Callable[[Storm], dict[str, float]]] = {
     "counts": _counts,
     "times": _times,
@@ -152,7 +152,7 @@ def _machine(trial: Trial) -> Machine:
 def _measure(trial: Trial, guest: Guest) -> dict[str, float]:
     values: dict[str, float] = {}
     for name, run in _PASSES.items():
-        if trial.params["measure"] in (name, "all"):
+        if trial.params[name]:
             with _fresh(trial, guest) as storm:
                 values |= run(storm)
     return values
@@ -182,17 +182,22 @@ SCENARIO = Scenario(
         ),
         Variant("stock", "Linux 5.10, unpatched OVS", (STOCK_KERNEL, STOCK_OVS)),
         Variant("kernel", "Patched Linux 5.10, unpatched OVS", (PATCHED_KERNEL, STOCK_OVS)),
-        Variant("userspace", "Linux 5.10, patched OVS", (STOCK_KERNEL, PATCHED_OVS)),
+        Variant("userspace", "Debian's 5.10, patched OVS", (Recipe("linux-5.10"), PATCHED_OVS)),
         Variant("patched", "Patched Linux 5.10, patched OVS", (PATCHED_KERNEL, PATCHED_OVS)),
         Variant(
-            "upstream", "Linux 6.1, unpatched OVS", (Recipe("linux-6.1", reference=True), STOCK_OVS)
+            "upstream",
+            "Debian's 6.1, unpatched OVS",
+            (Recipe("linux-6.1", reference=True), STOCK_OVS),
         ),
     ),
     pair=("stock", "patched"),
     cases=(
-        Case("storm", {"ports": 200, "carrier": True, "client": "vsctl", "measure": "all"}),
-        Case("100-ports", {"ports": 100, "measure": "counts"}, ("stock", "patched")),
-        Case("400-ports", {"ports": 400, "measure": "counts"}, ("patched",)),
+        Case(
+            "storm",
+            {"ports": 200, "carrier": True, "client": "vsctl", **dict.fromkeys(_PASSES, True)},
+        ),
+        Case("100-ports", {"ports": 100, "times": False, "profile": False}, ("stock", "patched")),
+        Case("400-ports", {"ports": 400, "times": False, "profile": False}, ("patched",)),
     ),
     metrics={
         "netlink_requests_per_port": _PER_PORT,
@@ -209,7 +214,7 @@ SCENARIO = Scenario(
     },
     machine=_machine,
     measure=_measure,
-    allowed={"ports": range(1, 10_001), "client": ("vsctl", "rpc"), "measure": ("all", *_PASSES)},
+    allowed={"ports": range(1, 10_001), "client": ("vsctl", "rpc")},
     shares_boots=True,
     finish=_draw_differences,
 )
