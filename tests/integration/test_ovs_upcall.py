@@ -5,8 +5,9 @@ import pytest
 SHORT = {"gap_ms": "40"}
 
 
-def test_the_herd_and_both_cures(prove):
-    prove("ovs-upcall", variants=("stock", "userspace", "kernel"), settings=SHORT)
+def test_the_userspace_cure_alone(prove):
+    """test_wheel_and_report.py runs stock against patched."""
+    prove("ovs-upcall", variants=("userspace",), settings=SHORT)
 
 
 @pytest.mark.nightly
@@ -17,7 +18,7 @@ def test_all_variants(prove):
 @pytest.mark.nightly
 @pytest.mark.parametrize("base", ["ovs-3.1", "ovs-4.0"])
 def test_other_releases(prove, base):
-    prove("ovs-upcall", variants=("stock", "userspace", "kernel"), bases=(base,), settings=SHORT)
+    prove("ovs-upcall", variants=("userspace", "kernel"), bases=(base,), settings=SHORT)
 
 
 @pytest.mark.nightly

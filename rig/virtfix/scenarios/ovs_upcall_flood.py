@@ -1,5 +1,6 @@
 """What one wakeup per upcall costs under load: set-up rate, order, and isolation between ports."""
 
+import json
 import time
 from statistics import median
 
@@ -8,23 +9,28 @@ from virtfix.guest import Guest
 from virtfix.scenario import Case, Metric, Scenario, Trial
 from virtfix.scenarios import _ovs_upcall as shared
 
-_ROUNDS = 3
+_MIN_ROUNDS = 3
+#: One burst may take under a second, which is too short to compare.
+_MIN_SECONDS = 15
 _FLOOD_CPU = 1
 _OVERFLOW_TIMEOUT_S = 60
 
 
 def _setup_rate(trial: Trial, switch: shared.Switch) -> dict[str, float]:
     """Bursts of new flows into one port, each small enough for one socket's buffer."""
-    rates, lost, used = [], 0, []
-    for _ in range(_ROUNDS):
+    rates: list[float] = []
+    lost, used, seconds = 0, [], 0.0
+    while len(rates) < _MIN_ROUNDS or seconds < _MIN_SECONDS:
         switch.purge()
         traffic = switch.send(count=trial.integer("packets"), cpu=_FLOOD_CPU, watch=switch.pid)
         if (flows := switch.datapath().flows) < traffic.delivered / 2:
             message = f"Only {flows} flows are left of the {traffic.delivered} that were set up."
             raise RigError(message, switch.guest.command_log)
         rates.append(traffic.delivered / traffic.seconds)
+        seconds += traffic.seconds
         lost += traffic.sent - traffic.delivered
         used.append(sum(thread.wakeups > 0 for thread in traffic.handlers))
+    (trial.out / "rates.json").write_text(json.dumps(rates))
     return {"setups_per_s": median(rates), "lost_upcalls": lost, "handlers_used": min(used)}
 
 
