@@ -1,11 +1,10 @@
 """The negotiated limit on a buffer's elements in a guest: its builds, its disks, and a probe."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 from virtfix import programs, scsiguest
 from virtfix.guest import Guest
+from virtfix.paths import GUEST
 from virtfix.rig import Recipe, Rig
 from virtfix.scsidevice import ScsiHost
 
@@ -31,16 +30,12 @@ _PROBE_SOURCES = (
 )
 
 
-@contextmanager
-def disk_on(guest: Guest, host: ScsiHost) -> Iterator[scsiguest.Disk]:
-    """The device's first disk, known to Linux for the length of the block. Needs NO_SCAN."""
+def disk_on(guest: Guest, host: ScsiHost) -> scsiguest.Disk:
+    """The first disk of one device among many. Boot with NO_SCAN."""
     guest.modprobe("virtio_scsi")
-    folder = f"/sys/bus/pci/devices/{host.pci_address(guest)}/"
-    (scan,) = guest.run("find", folder, "-name", "scan").stdout.split()
-    guest.put(scan, "0 0 0")
-    (disk,) = scsiguest.disks(guest)
-    yield disk
-    guest.put(f"/sys/block/{disk.name}/device/delete", "1")
+    script = (GUEST / "scsi-disk-at").read_bytes()
+    found = guest.run("sh", "-s", host.pci_address(guest), stdin=script)
+    return scsiguest.Disk(guest, found.stdout.strip())
 
 
 def features(disk: scsiguest.Disk) -> int:

@@ -53,17 +53,17 @@ def boot(rig, logs, driver, names, new_qemu=True):
 def check_io(rig, guest, name, *, negotiated, segments):
     """Fragmented MiBs come back intact, in chains that reach the limit and never pass it."""
     host, offered = guest.handle(device(rig, name)), device(rig, name).max_buf_elements
-    with longchains.disk_on(guest, host) as disk:
-        assert bool(longchains.features(disk) & MAX_BUF_ELEMENTS) == negotiated
-        assert disk.numbers("queue/max_segments") == [segments]
-        before = host.figures() if host.backend else None
-        workload = fio.Workload((disk.path,), depth=2, seconds=0.1, region_mib=4, fragmented=True)
-        fio.run(guest, workload)
-        if before:
-            seen = (host.figures() - before).total
-            assert max(seen.chain_elements) == segments + scsiguest.HEADER_DESCRIPTORS
-            assert seen.max_buf_elements == (offered if negotiated else None)
-            assert (seen.violations.any, seen.refused) == (0, 0)
+    disk = longchains.disk_on(guest, host)
+    assert bool(longchains.features(disk) & MAX_BUF_ELEMENTS) == negotiated
+    assert disk.numbers("queue/max_segments") == [segments]
+    before = host.figures() if host.backend else None
+    workload = fio.Workload((disk.path,), depth=2, seconds=0.1, region_mib=4, fragmented=True)
+    fio.run(guest, workload)
+    if before:
+        seen = (host.figures() - before).total
+        assert max(seen.chain_elements) == segments + scsiguest.HEADER_DESCRIPTORS
+        assert seen.max_buf_elements == (offered if negotiated else None)
+        assert (seen.violations.any, seen.refused) == (0, 0)
     scsiguest.expect_no_warning(guest)
 
 

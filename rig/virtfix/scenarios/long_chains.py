@@ -83,29 +83,29 @@ def _measure(trial: Trial, guest: Guest) -> Mapping[str, float]:
 
 def _with_linux(trial: Trial, guest: Guest, device: ScsiDevice) -> tuple[int, dict[str, float]]:
     host = guest.handle(device)
-    with longchains.disk_on(guest, host) as disk:
-        workload = fio.Workload(
-            (disk.path,),
-            pattern=cast(fio.Pattern, trial.params["pattern"]),
-            block_kib=_REQUEST_KIB,
-            depth=initiator.EXTENTS,
-            seconds=trial.integer("seconds"),
-            fragmented=True,
-        )
-        completed, figures = disk.completions(), host.figures() if host.backend else None
-        result = fio.run(guest, workload, trial.out)
-        values = {
-            "commands_per_mib": (disk.completions() - completed).per_mib,
-            "throughput_mib_s": result.mib_per_s,
-        }
-        # QEMU's own device counts nothing. It stops at a chain that is over a negotiated limit.
-        if figures:
-            seen = host.figures() - figures
-            (trial.out / "backend.json").write_text(seen.model_dump_json())
-            values["chain_violations"] = seen.total.violations.any
-            values["longest_chain"] = max(seen.total.chain_elements)
-        scsiguest.expect_no_warning(guest)
-        return longchains.features(disk), values
+    disk = longchains.disk_on(guest, host)
+    workload = fio.Workload(
+        (disk.path,),
+        pattern=cast(fio.Pattern, trial.params["pattern"]),
+        block_kib=_REQUEST_KIB,
+        depth=initiator.EXTENTS,
+        seconds=trial.integer("seconds"),
+        fragmented=True,
+    )
+    completed, figures = disk.completions(), host.figures() if host.backend else None
+    result = fio.run(guest, workload, trial.out)
+    values = {
+        "commands_per_mib": (disk.completions() - completed).per_mib,
+        "throughput_mib_s": result.mib_per_s,
+    }
+    # QEMU's own device counts nothing. It stops at a chain that is over a negotiated limit.
+    if figures:
+        seen = host.figures() - figures
+        (trial.out / "backend.json").write_text(seen.model_dump_json())
+        values["chain_violations"] = seen.total.violations.any
+        values["longest_chain"] = max(seen.total.chain_elements)
+    scsiguest.expect_no_warning(guest)
+    return longchains.features(disk), values
 
 
 def _with_initiator(trial: Trial, guest: Guest, device: ScsiDevice) -> tuple[int, dict[str, float]]:
@@ -168,4 +168,5 @@ SCENARIO = Scenario(
         "seconds": range(1, 121),
     },
     shares_boots=True,
+    supporting=True,  # it builds QEMU
 )
