@@ -9,12 +9,14 @@
  *   EVENT IS_MAIN_THREAD TICK HITS HITS_WITH_VALUE_0 SUM_OF_POSITIVE_VALUES
  *
  * EVENT is the position in the argument list. Rather than count too little, this fails if the
- * kernel drops a sample or the process starts a thread.
+ * kernel drops a sample or the process starts a thread that lasts.
  */
 #include <err.h>
+#include <errno.h>
 #include <glob.h>
 #include <inttypes.h>
 #include <linux/perf_event.h>
+#include <signal.h>
 #include <spawn.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -98,6 +100,10 @@ static void attach(pid_t process, pid_t id)
 		};
 		int fd = syscall(SYS_perf_event_open, &attr, id, -1, -1, PERF_FLAG_FD_CLOEXEC);
 
+		if (fd < 0 && errno == ESRCH) {
+			n_threads--;
+			return;
+		}
 		if (fd < 0)
 			err(1, "cannot open event %u for thread %d", events[i].id, id);
 		if (first < 0) {
@@ -123,7 +129,10 @@ static void expect_attached(pid_t process, pid_t id)
 	for (int i = 0; i < n_threads; i++)
 		if (threads[i].id == id)
 			return;
-	errx(1, "process %d started thread %d, which was not counted", process, id);
+	/* glibc writes an asynchronous log from a thread that ends when it has idled for a second. */
+	sleep(3);
+	if (!tgkill(process, id, 0))
+		errx(1, "process %d started thread %d, which was not counted", process, id);
 }
 
 static void flush(struct thread *thread, int event)
