@@ -1,0 +1,128 @@
+"""Reports and profiles of real kernels. The commands that `audit` suggests collect the reports."""
+
+import json
+from dataclasses import replace
+
+import pytest
+
+from audit_samples import CLOCKSOURCE, findings
+from virtfix import kernel, kvmguest, ovsbuild, qemu, scsiguest
+from virtfix.audit import sources
+from virtfix.paths import GUEST
+from virtfix.profiling import recording
+from virtfix.scenarios import _ovs_stats, _ovs_upcall
+from virtfix.scsidevice import ScsiDevice
+
+pytestmark = pytest.mark.nightly
+
+FAULTS = {
+    "seccomp-ssbd": "affected",
+    "guest-pcid": "affected",
+    "slow-clocksource": "affected",
+    "scsi-single-queue": "affected",
+    "ovs-upcall-herd": "affected",
+    "xcr0-mismatch": "likely",
+    "shadow-paging-kpti": "likely",
+    "cr0-wp": "likely",
+    "ovs-link-stats": "likely",
+}
+
+
+def boot(rig, logs, linux, builds, queues, *kernel_args):
+    machine = kvmguest.host(rig, _ovs_upcall.machine(rig, kernel.build(rig, linux), 2, *builds))
+    machine = replace(
+        machine,
+        kernel_args=("mitigations=auto", *kernel_args),
+        devices=(ScsiDevice(None, queues=queues),),
+        shared_memory=True,
+        programs=(*machine.programs, GUEST / "qemu-stand-in", GUEST / "save-output"),
+    )
+    return qemu.boot(rig, machine, logs)
+
+
+def start_sandboxed_guest(guest):
+    arguments = ("-name", "nested", "-cpu", "EPYC", "-sandbox", "on")
+    guest.start("kvm-guest", "--sandbox", "idle", "qemu-stand-in", *arguments)
+    while guest.run("pgrep", "-f", "^qemu-system", check=False).status:
+        guest.run("pgrep", "kvm-guest")
+
+
+@pytest.fixture
+def audit(virtfix, tmp_path):
+    def run(guest):
+        guest.run("rm", "-rf", "/tmp/report")
+        guest.run("mkdir", "/tmp/report")
+        commands = [source.collect.replace("REPORT", "/tmp/report") for source in sources.ALL]
+        guest.run("sh", stdin="\n".join(commands).encode(), check=False)
+        guest.run("tar", "-C", "/tmp", "-cf", "/tmp/report.tar", "report")
+        archive = tmp_path / f"report-{len(list(tmp_path.glob('*.tar')))}.tar"
+        archive.write_bytes(guest.get("/tmp/report.tar"))
+        return findings(virtfix("audit", archive, "--json"))
+
+    return run
+
+
+def states(found, names=FAULTS):
+    return {name: found[name]["state"] for name in names}
+
+
+def test_a_stock_host_shows_its_faults_in_a_report_and_a_profile(rig, tmp_path, audit, virtfix):
+    build = ovsbuild.build(rig, _ovs_upcall.OVS)
+    with boot(rig, tmp_path, kvmguest.STOCK, [build], 1, "pti=on") as guest:
+        kvmguest.load(guest, nested_paging=False)
+        scsiguest.disks(guest)
+        _ovs_upcall.Switch.start(guest, build, {"n-handler-threads": 4})
+        start_sandboxed_guest(guest)
+        guest.put(f"/{CLOCKSOURCE}", "acpi_pm")
+        sick = audit(guest)
+
+        guest.run("pkill", "-f", "^sleep 1h")
+        events = ("-e", "cpu-clock", "-e", "sched:sched_switch", "-e", "sched:sched_waking")
+        reading_the_clock = ("bash", "-c", "for _ in {1..30000}; do : $EPOCHREALTIME; done")
+        guest.run("perf", *recording.RECORD, *events, "-o", "/tmp/data", *reading_the_clock)
+        guest.run("save-output", "/tmp/script", "perf", "script", "-i", "/tmp/data")
+        for name in ("data", "script"):
+            (tmp_path / name).write_bytes(guest.get(f"/tmp/{name}"))
+
+        guest.put(f"/{CLOCKSOURCE}", "tsc")
+        kvmguest.load(guest)
+        adjusted = audit(guest)
+
+    assert states(sick) == FAULTS
+    assert sick["seccomp-ssbd"]["guests"] == ["nested"]
+    assert "thread force mitigated" in sick["seccomp-ssbd"]["evidence"][0]["text"]
+    assert "features 0x21f" in sick["xcr0-mismatch"]["evidence"][0]["text"]
+    assert states(adjusted, ["slow-clocksource", "shadow-paging-kpti", "cr0-wp"]) == {
+        "slow-clocksource": "ok",
+        "shadow-paging-kpti": "ok",
+        "cr0-wp": "likely",
+    }
+
+    script, data = (
+        json.loads(virtfix("profile", tmp_path / name, "--out", tmp_path / "out", "--json").stdout)
+        for name in ("script", "data")
+    )
+    assert "slow-clocksource" in [finding["id"] for finding in script["findings"]]
+    assert any(thread["wakeups"] and thread["running_ms"] for thread in script["threads"])
+    # Away from the guest the samples are all there, but the kernel's symbols are not.
+    assert data["samples"] == script["samples"]
+    assert any("unknown frames" in warning for warning in data["warnings"])
+
+
+def test_a_patched_host_shows_none(rig, tmp_path, audit):
+    upcalls, statistics = (
+        ovsbuild.build(rig, recipe) for recipe in (_ovs_upcall.PATCHED_OVS, _ovs_stats.PATCHED_OVS)
+    )
+    builds = [upcalls, statistics]
+    with boot(rig, tmp_path, kvmguest.PATCHED, builds, 2, "clearcpuid=302,515") as guest:
+        kvmguest.load(guest)
+        scsiguest.disks(guest)
+        start_sandboxed_guest(guest)
+        _ovs_upcall.Switch.start(guest, upcalls, {"n-handler-threads": 4})
+        first = audit(guest)
+        _ovs_upcall.Switch.start(guest, statistics, {"n-handler-threads": 4})
+        second = audit(guest)
+
+    # Each build cures its own fault, and is not taken for the cure of the other.
+    assert states(first) == dict.fromkeys(FAULTS, "ok") | {"ovs-link-stats": "likely"}
+    assert states(second) == dict.fromkeys(FAULTS, "ok") | {"ovs-upcall-herd": "affected"}
