@@ -174,7 +174,7 @@ def run(guest: Guest, workload: Workload, out: Path | None = None) -> Result:
 
 def fill(guest: Guest, workload: Workload, out: Path | None = None) -> None:
     """The first pass alone, in large blocks, for `start(filled=True)`."""
-    large = {**_FILL, "bs": f"{math.gcd(workload.region_kib, 256)}k", "iodepth": 4}
+    large = {**_FILL, "bs": f"{math.gcd(workload.region_kib, 256)}k", "iodepth": 16}
     sections = _pass("fill", replace(workload, fragmented=False), large)
     _collect(_launch(guest, sections), out or guest.logs, _SLACK_S)
 

@@ -141,4 +141,5 @@ SCENARIO = Scenario(
         "ring_size": _scsi.RING_SIZES,
     },
     shares_boots=True,
+    fault_cases=("ring-64",),
 )
