@@ -17,6 +17,9 @@ pytestmark = pytest.mark.nightly
 
 MOST = 1024
 LIVE_PASSES = 2
+#: Under TCG, QEMU 7.2 misses some of a CPU's writes during a migration: it clears dirty bits
+#: without resetting the TLB. It does reset it for RAM whose size is not a multiple of 256 KiB.
+ODD_MIB = 0.125
 _PATIENCE_S = 600
 
 
@@ -59,7 +62,7 @@ def test_a_guest_migrates_under_load_with_its_data_intact(rig, folder, patched):
     machine = Machine(
         kernel.build(rig, longchains.NEW_DRIVER if patched else Recipe("linux-5.10")),
         cpus=1,
-        memory_mib=384,
+        memory_mib=384 + ODD_MIB,
         shared_memory=True,
         kernel_args=(longchains.NO_SCAN,),
         devices=tuple(devices),
@@ -89,7 +92,7 @@ def small(rig):
     return Machine(
         kernel.build(rig, longchains.OLD_DRIVER),
         cpus=1,
-        memory_mib=256,
+        memory_mib=256 + ODD_MIB,
         shared_memory=True,
         programs=(longchains.build_probe(rig),),
         qemu=qemubuild.build(rig, longchains.NEW_QEMU),
