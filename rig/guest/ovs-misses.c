@@ -264,7 +264,7 @@ static bool read_thread(const char *task, struct thread *thread)
     char line[256];
     FILE *file = open_task_file(task, "status");
     if (!file)
-        return false; /* The C library's threads for writing the log come and go. */
+        return false;
     thread->id = atol(task);
     while (fgets(line, sizeof line, file)) {
         sscanf(line, "Name: %31[a-zA-Z0-9_-]", thread->name);
@@ -287,6 +287,14 @@ static bool read_thread(const char *task, struct thread *thread)
     return true;
 }
 
+/* A thread that logs may start a short-lived one of the C library's, which inherits its name. */
+static bool is_namesake(const struct thread *threads, const struct thread *last)
+{
+    while (strcmp(threads->name, last->name))
+        threads++;
+    return threads != last;
+}
+
 static void read_threads(struct thread *threads)
 {
     char path[PATH_MAX];
@@ -296,8 +304,10 @@ static void read_threads(struct thread *threads)
     if (!tasks)
         err(1, "%s", path);
     for (struct dirent *task; count < MAX_THREADS && (task = readdir(tasks));)
-        if (task->d_name[0] != '.' && read_thread(task->d_name, &threads[count]))
+        if (task->d_name[0] != '.' && read_thread(task->d_name, &threads[count]) &&
+            !is_namesake(threads, &threads[count]))
             count++;
+    threads[count] = (struct thread){0};
     closedir(tasks);
 }
 

@@ -314,10 +314,14 @@ class TestPatchedKernel(EitherMode):
         switch.configure({"flow-limit": 0})
         switch.forward("ip,actions=ct(table=1)", f"table=1,{FORWARD}")
         try:
+            # Not the main thread, which would react by changing the number of handlers.
+            threads = switch.guest.run("ps", "-Lo", "tid=,comm=", switch.pid).stdout
+            tids = " ".join(re.findall(r"(\d+) +handler", threads)).encode()
+            assert len(tids.split()) == CPUS
             before = switch.datapath()
             burst = switch.start_sending(count=2000, flows=1, cpu=1)
             for cpus in ("0", "2", "3", "1", "0", "2", f"0-{CPUS - 1}"):
-                switch.guest.run("taskset", "-apc", cpus, switch.pid)
+                switch.guest.run("xargs", "-n1", "taskset", "-pc", cpus, stdin=tids)
             traffic = Traffic.of(burst)
             assert switch.datapath().missed - before.missed == 4000
             assert (traffic.delivered, traffic.reordered) == (2000, 0)
