@@ -9,9 +9,9 @@ def figure(result, variant, metric):
 
 def test_a_small_storm_shows_the_fault_and_its_cure(prove):
     """On Debian's kernels, which need no build."""
-    settings = {"ports": "20", "client": "rpc", "times": "no", "profile": "no"}
+    settings = {"ports": "40", "client": "rpc", "times": "no", "profile": "no"}
     result = prove("ovs-boot-storm", variants=["upstream", "userspace"], settings=settings)
-    assert figure(result, "upstream", "idle_requests_per_interval") >= 2 * 20
+    assert figure(result, "upstream", "idle_requests_per_interval") >= 2 * 40
     assert figure(result, "upstream", "inet6_stats_sums_per_port") > 10
 
 
