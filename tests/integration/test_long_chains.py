@@ -69,7 +69,8 @@ def check_io(rig, guest, name, *, negotiated, segments):
 
 class TestNewDriver:
     @pytest.fixture(scope="class")
-    def guest(self, rig, tmp_path_factory):
+    @classmethod
+    def guest(cls, rig, tmp_path_factory):
         with boot(rig, tmp_path_factory.mktemp("new"), longchains.NEW_DRIVER, DEVICES) as guest:
             yield guest
 
@@ -98,8 +99,9 @@ class TestVioscsi:
     NAMES = ("above-ring", "below-ring-packed", "least", "qemu-below-ring", "old-back-end")
 
     @pytest.fixture(scope="class")
-    def guest(self, rig, tmp_path_factory):
-        with boot(rig, tmp_path_factory.mktemp("win"), longchains.OLD_DRIVER, self.NAMES) as guest:
+    @classmethod
+    def guest(cls, rig, tmp_path_factory):
+        with boot(rig, tmp_path_factory.mktemp("win"), longchains.OLD_DRIVER, cls.NAMES) as guest:
             yield guest
 
     @pytest.mark.parametrize("name", NAMES)
