@@ -180,6 +180,9 @@ class Guest:
             try:
                 self._agent.call("guest-ping", 1)
             except agent.Silent:
+                # A user's own kernel may sit in its panic, where the rig's ends QEMU.
+                if b"Kernel panic" in self.console_log.read_bytes():
+                    raise self._lost("The guest did not come up") from None
                 continue
             return True
         return False
