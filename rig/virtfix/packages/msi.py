@@ -58,15 +58,13 @@ def build(rig: Rig, folder: Path, out: Path) -> list[Path]:
         (top / "vioscsi.wxs").write_text(text)
         package = top / f"virtfix-vioscsi-{version}-{platform}.msi"
         process.run(["wixl", "--arch", platform, "-o", package, "vioscsi.wxs"], log, cwd=top)
-        # wixl has no conditions on components, and no secure properties.
+        # wixl has no conditions on components, and no secure properties. Wine also tests a
+        # condition on removal, when the property is not set.
         secure = ";".join(("OLDERFOUND", "NEWERFOUND", *(name.upper() for name in LIMITS)))
-        queries = [
-            *(
-                f"UPDATE Component SET Condition='{n.upper()}' WHERE Component='{n}'"
-                for n in LIMITS
-            ),
-            f"UPDATE Property SET Value='{secure}' WHERE Property='SecureCustomProperties'",
-        ]
+        queries = [f"UPDATE Property SET Value='{secure}' WHERE Property='SecureCustomProperties'"]
+        for name in LIMITS:
+            condition = f"{name.upper()} OR REMOVE"
+            queries.append(f"UPDATE Component SET Condition='{condition}' WHERE Component='{name}'")
         process.run(["msibuild", package, "-q", *queries], log)
         base = job.base_of_files(f"vioscsi {version} {found.architecture}", found.files.values())
         return job.publish(out, package.stem, [package], base)

@@ -32,7 +32,10 @@ def test_the_package_holds_the_driver_and_its_rules(virtfix, tmp_path, architect
     bounds = {row[-1]: (row[1], row[2], int(row[4])) for row in table(package, "Upgrade")}
     assert bounds == {"OLDERFOUND": ("0.0.0", "100.1.3", 256), "NEWERFOUND": ("100.1.3", "", 258)}
     conditions = {row[0]: row[4] for row in table(package, "Component") if row[4]}
-    assert conditions == {"PhysicalBreaks": "PHYSICALBREAKS", "AllowLongChains": "ALLOWLONGCHAINS"}
+    assert conditions == {
+        "PhysicalBreaks": "PHYSICALBREAKS OR REMOVE",
+        "AllowLongChains": "ALLOWLONGCHAINS OR REMOVE",
+    }
     manifest = json.loads(package.with_suffix(".manifest.json").read_text())
     assert sorted(manifest["base"]["sha256"]) == ["vioscsi.cat", "vioscsi.inf", "vioscsi.sys"]
 
