@@ -53,6 +53,7 @@ def build(rig: Rig, recipe: Recipe, modules: Sequence[str]) -> tuple[Path, ...]:
                 "bwrap", "--die-with-parent", "--ro-bind", root, "/", "--dev", "/dev",
                 "--tmpfs", "/tmp", "--bind", copy, "/tmp/module", "--unsetenv", "TMPDIR",
                 "make", "-C", f"/{objects.relative_to(root)}", "M=/tmp/module",
+                "CONFIG_DEBUG_INFO_BTF_MODULES=",  # BTF would need pahole
             ]  # fmt: skip
         else:
             common = next(root.glob("usr/src/linux-headers-*-common"))
