@@ -15,6 +15,7 @@ def test_a_small_storm_shows_the_fault_and_its_cure(prove):
     assert figure(result, "upstream", "inet6_stats_sums_per_port") > 10
 
 
+@pytest.mark.nightly
 def test_the_database_follows_the_kernel(prove):
     prove("ovs-link-events", variants=["patched"])
 
