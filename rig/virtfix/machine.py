@@ -55,7 +55,7 @@ class Machine:
     #: CPUs that the kernel sees as possible, if more than `cpus`.
     max_cpus: int | None = None
     cpu_model: str = "Nehalem"
-    memory_mib: int = 1024
+    memory_mib: float = 1024
     #: Room for memory hot-plug.
     max_memory_mib: int | None = None
     #: vhost-user devices need it.

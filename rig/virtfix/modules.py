@@ -50,7 +50,8 @@ def build(rig: Rig, recipe: Recipe, modules: Sequence[str]) -> tuple[Path, ...]:
         argv: process.Argv
         if download.base.compiler:
             argv = [
-                "bwrap", "--die-with-parent", "--ro-bind", root, "/", "--dev", "/dev",
+                "bwrap", "--die-with-parent", "--ro-bind", root, "/",
+                "--dev", "/dev", "--proc", "/proc",
                 "--tmpfs", "/tmp", "--bind", copy, "/tmp/module", "--unsetenv", "TMPDIR",
                 "make", "-C", f"/{objects.relative_to(root)}", "M=/tmp/module",
                 "CONFIG_DEBUG_INFO_BTF_MODULES=",  # BTF would need pahole

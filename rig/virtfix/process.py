@@ -18,7 +18,7 @@ Argv = Sequence[str | Path]
 JOBS = len(os.sched_getaffinity(0))
 _TIMED_OUT = 124
 _GRACE_S = 5
-_ERROR_LINE = re.compile(r"\b(error|ERROR|Error|undefined reference)\b|^E: ")
+_ERROR_LINE = re.compile(r"\b(error|ERROR|Error)[: ]|undefined reference|^E: ")
 
 
 def search_path() -> str:
