@@ -38,7 +38,7 @@ _KERNEL_ARGS = (
     # An idle guest gathers entropy slowly, and daemons would wait for it.
     "random.trust_cpu=on",
 )
-_FIRST_BOOT_TIMEOUT_S = 150
+_FIRST_BOOT_TIMEOUT_S = 90
 _IMAGE_BOOT_TIMEOUT_S = 900
 _BOOT_DEVICES = {
     "virtio": ("virtio-blk-pci,drive=boot,bootindex=0",),

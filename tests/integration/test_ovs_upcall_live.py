@@ -319,7 +319,8 @@ class TestPatchedKernel(EitherMode):
             tids = " ".join(re.findall(r"(\d+) +handler", threads)).encode()
             assert len(tids.split()) == CPUS
             before = switch.datapath()
-            burst = switch.start_sending(count=2000, flows=1, cpu=1)
+            # Where one handler makes both passes, nothing arrives until it has ended the first.
+            burst = switch.start_sending(count=2000, flows=1, cpu=1, patience_ms=120_000)
             for cpus in ("0", "2", "3", "1", "0", "2", f"0-{CPUS - 1}"):
                 switch.guest.run("xargs", "-n1", "taskset", "-pc", cpus, stdin=tids)
             traffic = Traffic.of(burst)
