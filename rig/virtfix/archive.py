@@ -77,6 +77,8 @@ class Suite:
     def update(self, source_line: str) -> None:
         for folder in ("lists/partial", "archives/partial"):
             (self._state / folder).mkdir(parents=True, exist_ok=True)
+        # Nothing counts as installed. apt takes its locks beside this file.
+        (self._state / "status").touch()
         (self._state / "sources.list").write_text(source_line + "\n")
         settings = {
             "Dir::Etc::SourceList": self._state / "sources.list",
@@ -84,7 +86,7 @@ class Suite:
             "Dir::Etc::Preferences": "/dev/null",
             "Dir::Etc::PreferencesParts": "/dev/null",
             "Dir::State": self._state,
-            "Dir::State::status": "/dev/null",
+            "Dir::State::status": self._state / "status",
             "Dir::Cache": self._state,
             "Dir::Cache::pkgcache": "pkgcache.bin",
             "Dir::Cache::srcpkgcache": "srcpkgcache.bin",
