@@ -91,11 +91,11 @@ def sweep(
         axes.set_xscale("log", base=2)
         axes.set_xticks(sorted({x for points in lines.values() for x in points}))
         axes.minorticks_off()
-        axes.set(xlabel=x_label, ylim=(0, None))
+        axes.set(xlabel=x_label, ylim=(0, 1.1 * axes.dataLim.ymax or 1))
         axes.xaxis.set_major_formatter(_NUMBERS)
         axes.yaxis.set_major_formatter(_NUMBERS)
         axes.grid(axis="y")
-        axes.legend()
+        axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=4)
     return chart
 
 
@@ -111,7 +111,7 @@ def queues(
         axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
         axes.yaxis.set_major_formatter(_NUMBERS)
         axes.grid(axis="y")
-        axes.legend()
+        axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=4)
     return chart
 
 

@@ -31,6 +31,8 @@ _SWEEPS = {
     "block_kib": ("transfer size, KiB", ("throughput_mib_s",)),
     "request_kib": ("transfer size, KiB", ("throughput_mib_s",)),
 }
+#: Parameters that choose which metrics are taken, and change none of them.
+_PASSES = ("counts", "times", "profile")
 _TOP_THREADS = 10
 
 
@@ -95,7 +97,7 @@ class Section:
         return f"{metric}: {' → '.join(figures)}" if figures else ""
 
     def _caption(self, metric: MetricResult) -> str:
-        under = f" under {self._accel}" if metric.kind == "time" else ""
+        under = f" under {self._accel}" if metric.kind == "time" and self._accel else ""
         return f"{metric.unit}{under}; {metric.better} is better"
 
     def samples(self) -> Iterator[Chart]:
@@ -131,7 +133,7 @@ class Section:
                     unusual = (
                         f"{k}={v}"
                         for k, v in case.params.items()
-                        if k != parameter and headline.get(k) != v
+                        if k not in (parameter, *_PASSES) and headline.get(k) != v
                     )
                     groups[", ".join(unusual)][variant.name][x] = metric.samples
                     caption = self._caption(metric)
@@ -174,7 +176,8 @@ class Section:
     def flame_graphs(self) -> Iterator[tuple[str, str]]:
         shared = results.inside(self._folder, self.result.name)
         whole = [(path.stem, path) for path in sorted(shared.glob("*.svg"))] if shared else []
-        for title, path in (*whole, *self._files("*.svg")):
+        own = [(f"{variant}: {path.stem}", path) for variant, path in self._files("*.svg")]
+        for title, path in (*whole, *own):
             if not path.is_symlink():
                 yield title, path.read_text(encoding="utf-8", errors="replace")
 
