@@ -55,6 +55,8 @@ class Selection:
         ]
 
     def adjusted(self, recipe: Recipe) -> Recipe:
+        if recipe.fixes:
+            recipe = replace(recipe, without=(*recipe.without, *self.without))
         if recipe.reference:
             return recipe
         chosen = {base.component: base.name for base in map(bases.named, self.bases)}
@@ -62,7 +64,6 @@ class Selection:
             recipe,
             base=chosen.get(recipe.component, recipe.base),
             tree=self.trees.get(recipe.component, recipe.tree),
-            without=(*recipe.without, *self.without) if recipe.fixes else (),
         )
 
     def cases_of(self, scenario: Scenario) -> list[Case]:

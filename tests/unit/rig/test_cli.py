@@ -55,6 +55,12 @@ def test_options_adjust_a_scenario_in_any_letter_case():
     assert [case.params["handlers"] for case in chosen.cases_of(upcall)] == [8]
 
 
+def test_a_patch_can_be_left_out_of_a_recipe_whose_base_is_fixed():
+    chosen = Selection(variants=["rhel7", "patched"], without=["0001"])
+    variants = chosen.variants_of(scenario.named("scsi-multiqueue"))
+    assert [variant.recipe("linux").without for variant in variants] == [(), ("0001",)]
+
+
 def test_list_shows_scenarios_fixes_and_bases(virtfix):
     listing = virtfix("list").stdout
     assert all(word in listing for word in (*scenario.names(), "upcall-single-wakeup", "5.10.223"))
