@@ -36,6 +36,7 @@ static const char usage[] =
     "  --sflow PORT      count the packets sampled to this local UDP port instead\n"
     "  --count N         packets to send (default 1); SIGTERM ends the sending early\n"
     "  --flows N         deal them out to N flows (default: each is a flow)\n"
+    "  --as lacp|bfd     give them the addresses and numbers of that protocol\n"
     "  --gap-ms N        pause after each packet\n"
     "  --lockstep        wait for each packet to arrive before that pause\n"
     "  --patience-ms N   give up on packets after this long a silence (default 5000)\n"
@@ -43,7 +44,7 @@ static const char usage[] =
     "  --cpu N           send from this CPU (default: from each online CPU in turn)\n"
     "  --watch PID       report how often each thread of PID woke up meanwhile";
 
-enum { MAX_THREADS = 4096, RECEIVE_BUFFER_BYTES = 128 << 20, PORTS = 60000 };
+enum { MAX_THREADS = 4096, RECEIVE_BUFFER_BYTES = 128 << 20, PORTS = 60000, BFD_PORT = 3784 };
 #define NS_PER_MS 1000000LL
 
 struct mark {
@@ -67,9 +68,9 @@ struct thread {
 };
 
 static struct {
-    const char *in, *out;
+    const char *in, *out, *as;
     int sflow, count, flows, gap_ms, lockstep, patience_ms, settle_ms, cpu, watch;
-} options = {.count = 1, .patience_ms = 5000, .cpu = -1};
+} options = {.as = "", .count = 1, .patience_ms = 5000, .cpu = -1};
 
 static struct mark own_mark = {.magic = "vfix"};
 static volatile sig_atomic_t stopped;
@@ -99,6 +100,10 @@ static int open_tap(const char *name)
     if (!if_nametoindex(name))
         err(1, "%s", name);
     int tap = open("/dev/net/tun", O_RDWR);
+    if (tap >= 0 && !ioctl(tap, TUNSETIFF, &request))
+        return tap;
+    /* Several senders can share a tap that was made with this flag. */
+    request.ifr_flags |= IFF_MULTI_QUEUE;
     if (tap < 0 || ioctl(tap, TUNSETIFF, &request))
         err(1, "cannot open the tap %s", name);
     return tap;
@@ -169,6 +174,12 @@ static void send_next(int tap)
         .mark = own_mark,
     };
     frame.mark.number = sent;
+    if (!strcmp(options.as, "bfd")) {
+        frame.udp.dest = htons(BFD_PORT);
+    } else if (!strcmp(options.as, "lacp")) {
+        frame.ethernet = (struct ether_header){
+            {1, 0x80, 0xc2, 0, 0, 2}, {2, 0, 0, 1, flow >> 8, flow}, htons(ETH_P_SLOW)};
+    }
 
     /* Connection tracking checks it. */
     uint16_t words[sizeof frame.ip / 2];
@@ -351,7 +362,8 @@ static void parse_options(int argc, char **argv)
         {"in", 1, 0, 'i'},        {"out", 1, 0, 'o'},         {"lockstep", 0, 0, 'l'},
         {"sflow", 1, 0, 0},       {"count", 1, 0, 1},         {"flows", 1, 0, 2},
         {"gap-ms", 1, 0, 3},      {"patience-ms", 1, 0, 4},   {"settle-ms", 1, 0, 5},
-        {"cpu", 1, 0, 6},         {"watch", 1, 0, 7},         {0},
+        {"cpu", 1, 0, 6},         {"watch", 1, 0, 7},         {"as", 1, 0, 'a'},
+        {0},
     };
     int *numbers[] = {&options.sflow,       &options.count,     &options.flows, &options.gap_ms,
                       &options.patience_ms, &options.settle_ms, &options.cpu,   &options.watch};
@@ -360,6 +372,10 @@ static void parse_options(int argc, char **argv)
             options.in = optarg;
         } else if (option == 'o') {
             options.out = optarg;
+        } else if (option == 'a') {
+            if (strcmp(optarg, "lacp") && strcmp(optarg, "bfd"))
+                errx(2, "%s", usage);
+            options.as = optarg;
         } else if (option == 'l') {
             options.lockstep = true;
         } else if (option == '?') {

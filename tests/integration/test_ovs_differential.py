@@ -28,6 +28,14 @@ def test_a_long_run_shows_no_difference(prove, base):
 
 
 @pytest.mark.nightly
+@pytest.mark.parametrize("base", ["ovs-3.5", "ovs-3.1", "ovs-4.0"])
+def test_a_host_with_many_routes_shows_no_difference(prove, base):
+    settings = {"steps": "800", "many_routes": "true"}
+    result = prove("ovs-differential", variants=["patched"], bases=[base], settings=settings)
+    assert sample(result, "steps") == 800
+
+
+@pytest.mark.nightly
 @pytest.mark.parametrize(
     ("fault", "episode", "aspect", "cause"),
     [

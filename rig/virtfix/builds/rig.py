@@ -108,9 +108,10 @@ def _with_fixes(source: tree.Tree, recipe: Recipe) -> tree.Tree:
         if not wanted:
             continue
         series = replace(series, without=recipe.without)
+        ported = any(patch.base == recipe.base for forms in series.forms() for patch in forms)
         if recipe.tree is None and recipe.base in series.bases:
             steps = plan.for_base(series, source.read, wanted, recipe.base)
-        elif (recipe.tree or not series.bases) and series.fits(source.read):
+        elif (recipe.tree or ported or not series.bases) and series.fits(source.read):
             steps = plan.for_tree(series, source.read, wanted)
         else:
             raise InputError(

@@ -2,6 +2,7 @@ import json
 from collections.abc import Iterator, Sequence
 from datetime import date
 from importlib import resources
+from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -32,6 +33,9 @@ _PROGRESS_EVERY_HOSTS = 100
 @click.option("--fleet", "as_fleet", is_flag=True, help="Print a fleet's form even for one host.")
 @click.option("--one-host", is_flag=True, help="Take all the PATHs as evidence on one host.")
 @click.option("--collector", is_flag=True, help="Print a script that collects a host's report.")
+@click.option(
+    "--drop-in", is_flag=True, help="Print a systemd drop-in that keeps OVS off pinned vCPUs."
+)
 @click.pass_context
 def command(
     context: click.Context,
@@ -44,6 +48,7 @@ def command(
     as_fleet: bool,
     one_host: bool,
     collector: bool,
+    drop_in: bool = False,
 ) -> None:
     """Find the faults that the stacks cure, on a host or in the reports of many.
 
@@ -60,6 +65,11 @@ def command(
         if any(value for name, value in context.params.items() if name != "collector"):
             raise click.UsageError("--collector only prints a script. Give it alone.")
         click.echo(resources.files("virtfix.audit").joinpath("collector.sh").read_text(), nl=False)
+        return
+    if drop_in:
+        if as_json or as_fleet or html or csv or prometheus or waivers:
+            raise click.UsageError("--drop-in only prints a file for systemd. Give it only PATHs.")
+        click.echo(_drop_in(paths, one_host), nl=False)
         return
     from virtfix.audit import findings, fleet
 
@@ -83,6 +93,19 @@ def command(
             exports.write(path, exports.WRITERS[kind], audited)
             progress.say(f"Wrote {path}")
     context.exit(findings.status(alone.findings) if alone else audited.status)
+
+
+def _drop_in(paths: Sequence[Path], one_host: bool) -> str:
+    from virtfix.audit import affinity
+    from virtfix.audit.host import Host
+    from virtfix.audit.report import Report
+
+    found = list(islice(_reports(paths, one_host), 2))
+    if len(found) != 1:
+        raise InputError("A drop-in fits only one host. Give just that host's report.")
+    if not isinstance(found[0], Report):
+        raise InputError(found[0].reason)
+    return affinity.drop_in(Host(found[0]))
 
 
 def _refuse_overwriting(outputs: Sequence[Path], inputs: Sequence[Path]) -> None:

@@ -1,5 +1,6 @@
 """What the upcall scenarios share: their variants, their machine, and a switch to send through."""
 
+import time
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Self
@@ -17,6 +18,7 @@ from virtfix.vm.machine import Machine
 from virtfix.workloads.ovs import guest as ovs_guest
 
 DATAPATH = "ovs-system"
+_OVERFLOW_TIMEOUT_S = 60
 
 LINUX = Recipe("linux-5.10")
 PATCHED_LINUX = LINUX.cured("ovs-upcall")
@@ -107,10 +109,11 @@ class Switch:
         build: OvsBuild,
         settings: Mapping[str, object] | None = None,
         taps: tuple[str, ...] = ("tap0", "tap1"),
+        cpus: str | None = None,
     ) -> Self:
         """Takes over the database and the datapath from whichever build is running."""
         ovs_guest.stop(guest)
-        pid = ovs_guest.start(guest, build, settings)
+        pid = ovs_guest.start(guest, build, settings, cpus=cpus)
         guest.run("ovs-upcall-bridge", *taps)
         return cls(guest, pid)
 
@@ -134,7 +137,9 @@ class Switch:
     def datapath(self) -> Datapath:
         return Datapath.model_validate_json(self.guest.run("ovs-datapath", "show", DATAPATH).stdout)
 
-    def start_sending(self, tap: str = "tap0", out: str | None = "out", **options: int) -> Job:
+    def start_sending(
+        self, tap: str = "tap0", out: str | None = "out", **options: int | str
+    ) -> Job:
         """`options` are those of `ovs-misses`, with underscores."""
         words = [
             f"--{name.replace('_', '-')}" + ("" if value is True else f"={value}")
@@ -142,8 +147,17 @@ class Switch:
         ]
         return self.guest.start("ovs-misses", "--in", tap, *(("--out", out) if out else ()), *words)
 
-    def send(self, tap: str = "tap0", out: str | None = "out", **options: int) -> Traffic:
+    def send(self, tap: str = "tap0", out: str | None = "out", **options: int | str) -> Traffic:
         return Traffic.of(self.start_sending(tap, out, **options))
+
+    def flood(self, cpu: int, tap: str = "tap0") -> Job:
+        """Starts an endless flood of new flows, and waits for it to overflow its queues."""
+        lost = self.datapath().lost
+        flood = self.start_sending(tap, out=None, count=2**31 - 1, cpu=cpu)
+        deadline = time.monotonic() + _OVERFLOW_TIMEOUT_S
+        while self.datapath().lost == lost and time.monotonic() < deadline:
+            time.sleep(0.5)
+        return flood
 
     def stop_sending(self, job: Job) -> Traffic:
         self.guest.run("kill", job.pid)

@@ -92,6 +92,8 @@ def _measure(trial: Trial, guest: Guest) -> dict[str, float]:
         number = trial.integer("first_episode")
         while left and kinds[Kind.DIFFERENCE] < trial.integer("max_differences"):
             episode = steps.episode(trial.integer("seed"), number, min(left, steps.EPISODE_STEPS))
+            if trial.params["many_routes"]:
+                episode = [steps.MANY_ROUTES, *episode][: min(left, steps.EPISODE_STEPS + 1)]
             outcomes.append(outcome := pair.play(episode, patience_s))
             print(f"\nEpisode {number}", *outcome.log, sep="\n", file=report)
             if outcome.differences:
@@ -132,6 +134,7 @@ SCENARIO = Scenario(
                 "patience_s": 15,
                 "cpus": 1,
                 "oracle": "base",
+                "many_routes": False,
             },
         ),
     ),

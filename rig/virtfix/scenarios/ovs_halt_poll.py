@@ -1,6 +1,6 @@
 """The harm that the herd does: woken handlers end the halt polls of idle vCPUs."""
 
-from virtfix.errors import RigError
+from virtfix.errors import InputError, RigError
 from virtfix.measure.scenario import Case, Metric, Scenario, Trial
 from virtfix.scenarios import _ovs_upcall as shared
 from virtfix.vm.guest import Guest
@@ -19,6 +19,8 @@ _POLLED = "kvm/kvm_vcpu_wakeup:waited == 0"
 
 
 def machine(trial: Trial) -> Machine:
+    if trial.params["confined"] and not trial.integer("free_cpus"):
+        raise InputError("`confined` keeps OVS to the CPUs without a vCPU. Set free_cpus above 0.")
     return kvm_guest.host(trial.rig, shared.machine_of(trial))
 
 
@@ -26,13 +28,17 @@ def measure(trial: Trial, guest: Guest) -> dict[str, float]:
     guest.modprobe("kvm", f"halt_poll_ns={_POLL_NS}", f"halt_poll_ns_grow_start={_POLL_NS}")
     kvm_guest.load(guest)
     settings = {"n-handler-threads": trial.integer("handlers")}
-    switch = shared.Switch.start(guest, trial.ovs(), settings)
-    switch.send(count=trial.integer("cpus"), lockstep=True)
+    cpus = trial.integer("cpus")
+    free = min(trial.integer("free_cpus"), cpus - 1)
+    affinity = f"0-{free - 1}" if trial.params["confined"] else None
+    switch = shared.Switch.start(guest, trial.ovs(), settings, cpus=affinity)
+    switch.send(count=cpus, lockstep=True)
 
     sender = ["ovs-misses", "--in=tap0", "--out=out", "--lockstep", f"--settle-ms={_SETTLE_MS}"]
     sender += [f"--count={trial.integer('misses')}", f"--gap-ms={trial.integer('gap_ms')}"]
     before = switch.datapath()
-    done = guest.run(*kvm_guest.command([_CUT_BY_HANDLER, _SLEPT, _POLLED], "idle", *sender))
+    idle = kvm_guest.command([_CUT_BY_HANDLER, _SLEPT, _POLLED], "idle", *sender)
+    done = guest.run("taskset", "--cpu-list", f"{free}-{cpus - 1}", *idle)
     upcalls = switch.datapath().missed - before.missed
 
     sent, _, counted = done.stdout.strip().rpartition("\n")
@@ -52,7 +58,21 @@ SCENARIO = Scenario(
     summary="Halt polls of nested vCPUs that one flow miss cuts short",
     variants=(shared.STOCK, shared.PATCHED),
     pair=("stock", "patched"),
-    cases=(Case("spaced", {"handlers": 72, "cpus": 4, "misses": 40, "gap_ms": 200}),),
+    cases=(
+        Case(
+            "spaced",
+            {
+                "handlers": 72,
+                "cpus": 4,
+                "misses": 40,
+                "gap_ms": 200,
+                "free_cpus": 0,
+                "confined": False,
+            },
+        ),
+        Case("free-cores", {"free_cpus": 2}),
+        Case("confined", {"free_cpus": 2, "confined": True}),
+    ),
     metrics={
         "polls_cut_per_upcall": Metric("ratio", "lower"),
         "all_polls_cut_per_upcall": Metric("ratio", "lower"),

@@ -1,7 +1,6 @@
 """What one wakeup per upcall costs under load: set-up rate, order, and isolation between ports."""
 
 import json
-import time
 from statistics import median
 
 from virtfix.errors import RigError
@@ -14,7 +13,6 @@ _MIN_ROUNDS = 3
 _MIN_SECONDS = 15
 _RECIRCULATED_BURSTS = 4
 _FLOOD_CPU = 1
-_OVERFLOW_TIMEOUT_S = 60
 
 
 def _setup_rate(trial: Trial, switch: shared.Switch) -> dict[str, float]:
@@ -57,11 +55,7 @@ def _recirculation(trial: Trial, switch: shared.Switch) -> dict[str, float]:
 
 def _isolation(trial: Trial, switch: shared.Switch) -> dict[str, float]:
     """Spaced misses on one port, while a flood on another is overflowing its queues."""
-    before = switch.datapath()
-    flood = switch.start_sending(out=None, count=2**31 - 1, cpu=_FLOOD_CPU)
-    deadline = time.monotonic() + _OVERFLOW_TIMEOUT_S
-    while switch.datapath().lost == before.lost and time.monotonic() < deadline:
-        time.sleep(0.5)
+    flood = switch.flood(_FLOOD_CPU)
     overflowing = switch.datapath()
     near, far = (
         switch.start_sending(tap, count=50, gap_ms=100, cpu=cpu, patience_ms=3000)

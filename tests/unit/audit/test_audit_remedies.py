@@ -18,6 +18,7 @@ from audit_samples import (
     OVS_STATUS,
     PS,
     SICK,
+    VCPU_STATUS,
     VULNERABILITIES,
     XML,
     boot,
@@ -76,6 +77,7 @@ ON_A_HOST = [
     ("ovs-upcall-herd", "virtfix apply ovs", same_as_cured(COVERAGE), {}),
     ("ovs-link-stats", "virtfix apply ovs", same_as_cured(COVERAGE), {}),
     ("ovs-route-table", "3.5", files({OVS_SHOW: 'ovs_version: "{}.0"', "proc/net/fib_triestat": trie(9, t77=900_000)}), {}),
+    ("ovs-route-table", "--only partial-routes", files({COVERAGE: SICK[COVERAGE] + "route_table_on_demand 0.0/sec 0.000/sec 0.0003/sec total: 1\n"}), {}),
     ("ovs-on-vcpu-cores", "CPUAffinity=", same_as_cured(OVS_STATUS), {}),
 ]  # fmt: skip
 
@@ -132,11 +134,46 @@ def test_in_a_definition(finding, rule, text, edits):
     assert finding(rule, host | {"guest.txt": text})["state"] == "ok"
 
 
+CORES = {f"{CPUS}/cpu{n}/topology/thread_siblings_list": f"{n},{n + 4}" for n in range(4)}
+
+
+def test_the_drop_in_that_is_written_for_a_host_cures_it(virtfix, finding, tmp_path):
+    result = virtfix("audit", write(tmp_path / "before", SICK | CORES), "--drop-in")
+    assert result.stdout.endswith("\nCPUAffinity=\nCPUAffinity=0-1,3-5,7\n")
+    folder = "etc/systemd/system/ovs-vswitchd.service.d"
+    stopped = SICK | CORES | {OVS_STATUS: None, f"{folder}/a.conf": "[Service]\nCPUAffinity=2\n"}
+    assert finding("ovs-on-vcpu-cores", stopped)["state"] == "likely"
+    assert (
+        finding("ovs-on-vcpu-cores", stopped | {f"{folder}/b.conf": result.stdout})["state"] == "ok"
+    )
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({OVS_STATUS: None}, "running ovs-vswitchd is missing"),
+        (dict.fromkeys(CORES), "topology"),
+        ({OVS_STATUS: status("ovs-vswitchd", "1-2,5-6")}, "Fewer than two"),
+        ({VCPU_STATUS: status("CPU 0/KVM", "0-7")}, "No vCPU is pinned"),
+        ({VCPU_STATUS: None}, "not known for every guest"),
+    ],
+)
+def test_no_drop_in_is_guessed(virtfix, tmp_path, changes, cause):
+    result = virtfix("audit", write(tmp_path, SICK | CORES | changes), "--drop-in")
+    assert (result.exit_code, result.stdout) == (2, "")
+    assert cause in result.stderr
+
+
+def test_no_drop_in_serves_two_hosts(virtfix, tmp_path):
+    reports = [write(tmp_path / name, SICK | CORES) for name in ("one", "two")]
+    result = virtfix("audit", *reports, "--drop-in")
+    assert (result.exit_code, "only one host" in result.stderr) == (2, True)
+
+
 def test_the_affinity_that_is_worked_out_for_a_host_cures_it(finding):
-    cores = {f"{CPUS}/cpu{n}/topology/thread_siblings_list": f"{n},{n + 4}" for n in range(4)}
-    cpus = re.search(r"CPUAffinity=(\S+)", finding("ovs-on-vcpu-cores", SICK | cores)["reason"])[1]
+    cpus = re.search(r"CPUAffinity=(\S+)", finding("ovs-on-vcpu-cores", SICK | CORES)["reason"])[1]
     assert cpus == "0-1,3-5,7"
-    cured = SICK | cores | {OVS_STATUS: status("ovs-vswitchd", cpus)}
+    cured = SICK | CORES | {OVS_STATUS: status("ovs-vswitchd", cpus)}
     assert finding("ovs-on-vcpu-cores", cured)["state"] == "ok"
 
 

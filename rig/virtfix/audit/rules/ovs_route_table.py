@@ -33,7 +33,7 @@ def _judge(host: Host) -> Verdict:
         return ok("Open vSwitch is not running.", host.no_ovs_datapath)
     for counter in _CURES:
         if cure := report.line(sources.OVS_COVERAGE, counter):
-            return ok("ovs-vswitchd keeps no copy of the routing table.", cure)
+            return ok("ovs-vswitchd keeps only the routes that it looks up.", cure)
     largest = max(counts, key=lambda routes: routes.total, default=None)
     if not largest or largest.total < _MANY_ROUTES:
         if largest and complete:
@@ -71,7 +71,8 @@ RULE = Rule(
     cost="With a full BGP table, ovs-vswitchd stayed at 100% of a CPU for 12 hours, and each turn "
     "of its main loop took 1.4 s.",
     source="https://github.com/openvswitch/ovs-issues/issues/185",
-    remedy="Have the routing daemon fill a table other than main, and use Open vSwitch 3.5, which "
+    remedy="With the kernel datapath, `virtfix apply ovs TREE --only partial-routes` cures it. "
+    "Or have the routing daemon fill a table other than main, and use Open vSwitch 3.5, which "
     "skips other tables. Releases that follow policy rules, such as 4.0, still read a table that a "
     "rule names, and a tunnel whose only route is in a skipped table shows as down. "
     "--disable-system-route does not help.",

@@ -7,7 +7,7 @@ from virtfix.builds.ovs import OvsBuild
 from virtfix.core.cache import file_digest
 from virtfix.core.paths import GUEST
 from virtfix.errors import RigError
-from virtfix.vm.guest import Guest
+from virtfix.vm.guest import COMMAND_TIMEOUT_S, Guest
 from virtfix.vm.machine import Machine
 
 LOG = "/var/log/openvswitch/ovs-vswitchd.log"
@@ -20,14 +20,22 @@ def install(machine: Machine, *builds: OvsBuild) -> Machine:
     return replace(machine, files={**machine.files, **files}, programs=programs)
 
 
-def start(guest: Guest, build: OvsBuild, other_config: Mapping[str, object] | None = None) -> int:
+def start(
+    guest: Guest,
+    build: OvsBuild,
+    other_config: Mapping[str, object] | None = None,
+    timeout_s: float = COMMAND_TIMEOUT_S,
+    cpus: str | None = None,
+) -> int:
     """Start a build and put its tools on the PATH. Returns the id of its ovs-vswitchd.
 
     The database and the datapath of an earlier build are kept, as they are in an upgrade.
+    `cpus` confines the daemons from their start, as systemd's CPUAffinity= does.
     """
     guest.modprobe("openvswitch")
     settings = (f"{key}={value}" for key, value in (other_config or {}).items())
-    guest.run("ovs-control", "start", build.folder.name, *settings)
+    confined = ("taskset", "--cpu-list", cpus) if cpus else ()
+    guest.run(*confined, "ovs-control", "start", build.folder.name, *settings, timeout_s=timeout_s)
     pid = int(guest.read("/run/openvswitch/ovs-vswitchd.pid"))
     running = guest.run("sha256sum", f"/proc/{pid}/exe").stdout.split()[0]
     if running != file_digest(build.folder / "bin" / "ovs-vswitchd"):

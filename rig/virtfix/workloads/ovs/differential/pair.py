@@ -19,7 +19,7 @@ from virtfix.workloads.ovs.differential.facts import (
 )
 from virtfix.workloads.ovs.differential.kernel import Kernel, Link, links
 from virtfix.workloads.ovs.differential.observer import Observer, Operation, Reply
-from virtfix.workloads.ovs.differential.steps import REST, Step
+from virtfix.workloads.ovs.differential.steps import MANY_ROUTES, REST, Step
 from virtfix.workloads.ovs.differential.switch import Switch
 
 T = TypeVar("T")
@@ -54,6 +54,7 @@ class Host:
         self.changing = False
         self.busy_looks = 0
         self._quiet = True
+        self._many_routes = False
         self._kernel: Kernel | None = None
         self._switch: Switch | None = None
         self._before_step: Switch | None = None
@@ -63,9 +64,11 @@ class Host:
     def begin(self) -> None:
         self.observer.begin()
         self._kernel = self._switch = None
+        self._many_routes = False
 
     def take(self, step: Step) -> None:
         self._before_step, self._before_rest, self._agent = self._switch, None, {}
+        self._many_routes |= step == MANY_ROUTES
         if step == REST and self._kernel:
             self._before_rest = self._kernel.links
             self._kernel.sflow_agent()
@@ -100,7 +103,8 @@ class Host:
         balanced = self._switch.balanced
         groups = balanced | {f"{name}p": f"{bond}'s peers" for name, bond in balanced.items()}
         senders = [link for link in self._kernel.links if _sends(link) and link.name not in groups]
-        self.facts |= self._switch.question() | self._kernel.broadcast(senders, groups)
+        self.facts |= self._switch.question(list_routes=not self._many_routes)
+        self.facts |= self._kernel.broadcast(senders, groups)
 
 
 def _sends(link: Link) -> bool:

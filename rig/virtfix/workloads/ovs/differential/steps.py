@@ -35,6 +35,7 @@ class Step:
 
 #: Longer than the five seconds in which Open vSwitch refreshes its counters.
 REST = Step(("sleep 6",))
+MANY_ROUTES = Step(("many_routes",))
 #: Work that was put off shows after a rest, or at the next change of the database.
 ENDING = (REST, Step((actions.UNRELATED_SETTING,)), Step((actions.UNRELATED_EVENT,)))
 

@@ -10,6 +10,7 @@ from typing import Any
 from virtfix.workloads.ovs.differential.facts import ABSENT, Aspect, Facts, Key
 from virtfix.workloads.ovs.differential.kernel import Kernel, Link
 from virtfix.workloads.ovs.differential.observer import Observer, Operation, Reply, Request
+from virtfix.workloads.ovs.differential.world import FAR_NETWORKS
 
 _RUN = "/run/openvswitch"
 #: The columns that ovs-vswitchd writes. The others hold what the steps put there.
@@ -28,7 +29,8 @@ _CONTEXT = {
 }
 #: Keys of those columns that tell the time, or that follow the order of random UUIDs.
 _UNSTEADY = {"stp_sec_in_state", "stp_port_id", "rstp_port_id", "rstp_designated_port_id"}
-_COMMANDS = ("dpif/show", "ovs/route/show", "stp/show", "rstp/show")
+_COMMANDS = ("dpif/show", "stp/show", "rstp/show")
+_LOOKUPS = tuple(f"ovs/route/lookup {network}.77" for network in FAR_NETWORKS)
 
 _OPENFLOW = struct.Struct(">BBHI")
 _OPENFLOW_1_3, _HELLO, _MULTIPART_REQUEST, _MULTIPART_REPLY = 4, 0, 18, 19
@@ -152,18 +154,22 @@ class Switch:
     def _bridges(self) -> list[str]:
         return sorted(row["name"] for row in self._tables.get("Bridge", ()))
 
-    def question(self) -> Facts:
-        """What only ovs-vswitchd can tell. This wakes it."""
-        control = _ask(f"ovs-vswitchd.{self._pid}.ctl", b"".join(map(_call, _COMMANDS)))
+    def question(self, list_routes: bool = True) -> Facts:
+        """What only ovs-vswitchd can tell. This wakes it, and listing its routes loads them all."""
+        routes = ("ovs/route/show",) if list_routes else _LOOKUPS
+        commands = (*_COMMANDS, *routes)
+        calls = b"".join(_call(*command.split()) for command in commands)
+        control = _ask(f"ovs-vswitchd.{self._pid}.ctl", calls)
         openflow = (_ask(f"{bridge}.mgmt", _DESCRIBE_PORTS) for bridge in self._bridges())
         answers, *descriptions = self._observer.calls(control, *openflow)
         facts: Facts = {}
         if answers.code:
             facts[Key(Aspect.DAEMON, "ovs-vswitchd", "answers")] = os.strerror(-answers.code)
-        texts = dict(zip(_COMMANDS, _results(answers), strict=False))
+        texts = dict(zip(commands, _results(answers), strict=False))
         facts.update(self._datapath(texts.get("dpif/show", "")))
-        for line in self._kernel.steady(texts.get("ovs/route/show", "")).splitlines():
-            facts[Key(Aspect.ROUTE, "ovs/route/show", " ".join(line.split()))] = "listed"
+        for command in routes:
+            for line in self._kernel.steady(texts.get(command, "")).splitlines():
+                facts[Key(Aspect.ROUTE, command, " ".join(line.split()))] = "listed"
         for command in ("stp/show", "rstp/show"):
             for row in map(str.split, texts.get(command, "").splitlines()):
                 if len(row) == 5 and row[3].isdigit():
