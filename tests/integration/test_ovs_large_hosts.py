@@ -193,7 +193,7 @@ class TestQuiet:
             eventually(lambda: rests(host))
 
     def test_a_flow_of_another_tool_is_removed(self, host):
-        host.run("ovs-dpctl add-flow 'in_port(77),eth(),eth_type(0x1234)' drop")
+        host.run("ovs-dpctl add-flow 'in_port(77),eth(),eth_type(0x1234)' 1")
         eventually(lambda: "flows: 0" in host.run("ovs-dpctl show"))
 
     def test_settings_and_waits_reach_the_revalidators(self, host):

@@ -26,6 +26,8 @@ _ROUTES_PER_BATCH = 20_000
 #: Paced work waits up to 10 ms for each interface, and addresses take a while to settle.
 _PACED_S_PER_PORT = 0.011
 _SETTLE_S = 3
+#: Tunnels make the daemon dump the routes, and the next dump waits 50 times as long.
+_PACED_S_PER_ROUTE = 0.0005
 _QUIET_SHARE = 0.3
 
 
@@ -42,7 +44,8 @@ def _in_parts(lines: Iterable[str], size: int) -> Iterable[list[str]]:
 class Host:
     guest: Guest
     meter: Meter
-    ports: int
+    #: The longest that paced work waits.
+    paced_s: float
     #: What a VM's port is given besides its tag.
     port_settings: str
 
@@ -58,7 +61,8 @@ class Host:
             create = "set Port br0 qos=@q -- --id=@q create QoS type=linux-htb"
             qos = guest.run("ovs-vsctl", *create.split(), "other_config:max-rate=1000000000")
             settings = f"qos={qos.stdout.strip()}"
-        host = cls(guest, Meter.of(guest), ports, settings)
+        routes_s = trial.integer("routes") * _PACED_S_PER_ROUTE if feature == "tunnels" else 0
+        host = cls(guest, Meter.of(guest), max(ports * _PACED_S_PER_PORT, routes_s), settings)
         commands = [host._adding(f"vm{number}") for number in range(ports)]
         if feature == "bond":
             commands.append("add-bond br0 bond member0 member1 bond_mode=balance-slb")
@@ -99,7 +103,7 @@ class Host:
 
     def settle(self) -> None:
         """Returns when the daemon has done all that the last event calls for, even if paced."""
-        time.sleep(_SETTLE_S + self.ports * _PACED_S_PER_PORT)
+        time.sleep(_SETTLE_S + self.paced_s)
         deadline = time.monotonic() + TIMEOUT_S
         while time.monotonic() < deadline:
             before = self.meter.read()
