@@ -40,6 +40,7 @@ static const char usage[] =
     "  --gap-ms N        pause after each packet\n"
     "  --lockstep        wait for each packet to arrive before that pause\n"
     "  --patience-ms N   give up on packets after this long a silence (default 5000)\n"
+    "                    or on SIGUSR1\n"
     "  --settle-ms N     pause first, while the switch digests the tap's carrier\n"
     "  --cpu N           send from this CPU (default: from each online CPU in turn)\n"
     "  --watch PID       report how often each thread of PID woke up meanwhile";
@@ -73,7 +74,7 @@ static struct {
 } options = {.as = "", .count = 1, .patience_ms = 5000, .cpu = -1};
 
 static struct mark own_mark = {.magic = "vfix"};
-static volatile sig_atomic_t stopped;
+static volatile sig_atomic_t stopped, given_up;
 static int sent, delivered, duplicated, reordered;
 static long long *sent_ns, *arrived_ns, last_arrival_ns;
 static int *highest_of_flow;
@@ -242,7 +243,10 @@ static void receive_one(int sock)
 static void receive_outstanding(int sock)
 {
     struct pollfd readable = {sock, POLLIN, 0};
-    while (sock >= 0 && delivered < sent && poll(&readable, 1, options.patience_ms) > 0)
+    while (sock >= 0 && delivered < sent && !given_up &&
+           poll(&readable, 1, options.patience_ms) > 0)
+        receive_one(sock);
+    while (sock >= 0 && given_up && poll(&readable, 1, 0) > 0)
         receive_one(sock);
 }
 
@@ -396,8 +400,10 @@ static void parse_options(int argc, char **argv)
 
 static void stop(int signal_number)
 {
-    (void)signal_number;
-    stopped = true;
+    if (signal_number == SIGUSR1)
+        given_up = true;
+    else
+        stopped = true;
 }
 
 int main(int argc, char **argv)
@@ -405,6 +411,7 @@ int main(int argc, char **argv)
     static struct thread before[MAX_THREADS + 1], after[MAX_THREADS + 1];
     parse_options(argc, argv);
     signal(SIGTERM, stop);
+    signal(SIGUSR1, stop);
     own_mark.run = (uint32_t)getpid();
     int tap = open_tap(options.in), receiver = open_receiver();
     if (options.cpu >= 0 && !move_to(options.cpu))

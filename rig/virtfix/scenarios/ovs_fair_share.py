@@ -1,5 +1,7 @@
 """Under per-CPU dispatch, what a flood of misses leaves to other traffic on the same CPU."""
 
+import time
+from collections.abc import Iterator
 from dataclasses import replace
 from statistics import median
 
@@ -10,12 +12,19 @@ from virtfix.scenarios._ovs_stats import ip_batch
 from virtfix.vm.guest import Guest
 
 _CPU = 1
-_SPACED = {"count": 100, "gap_ms": 50, "cpu": _CPU, "patience_ms": 10_000}
+_COUNT = 100
+#: On a slow host a full queue lasts minutes, and a packet that waits in it is not lost.
+_SPACED = {"count": _COUNT, "gap_ms": 50, "cpu": _CPU, "patience_ms": 280_000}
 #: Three quarters of what a socket holds, and three times as much as it holds.
 _SMALL_BURST = 5000
 _LARGE_BURST = 20_000
-#: Each waits five seconds for one packet.
-_DRAIN_TRIES = 30
+_PATIENCE_S = 120
+
+
+def _seconds(count: int) -> Iterator[None]:
+    for _ in range(count):
+        time.sleep(1)
+        yield
 
 
 def _flood(switch: shared.Switch) -> dict[str, float]:
@@ -23,12 +32,20 @@ def _flood(switch: shared.Switch) -> dict[str, float]:
     flood = switch.flood(_CPU, "shared")
     before = switch.datapath()
     jobs = {
-        "quiet": switch.start_sending("tap0", "out", **_SPACED),
         "lacp": switch.start_sending("shared", "out", **_SPACED, **{"as": "lacp"}),
         "bfd": switch.start_sending("shared", "out", **_SPACED, **{"as": "bfd"}),
+        # It starts last, and so shows when all have been sent.
+        "quiet": switch.start_sending("quiet", "out", **_SPACED),
     }
-    traffic = {name: shared.Traffic.of(job) for name, job in jobs.items()}
+    sent = "/sys/class/net/quiet/statistics/rx_packets"
+    if not any(int(switch.guest.read(sent)) >= _COUNT for _ in _seconds(_PATIENCE_S)):
+        raise RigError("The quiet port's packets were never sent.", switch.guest.command_log)
     switch.stop_sending(flood)
+    # The queue is first in, first out.
+    if not any(switch.send(cpu=_CPU, patience_ms=1000).delivered for _ in _seconds(_PATIENCE_S)):
+        raise RigError("The queue never drained after the flood.", switch.guest.command_log)
+    switch.guest.run("kill", "-USR1", *(job.pid for job in jobs.values()), check=False)
+    traffic = {name: shared.Traffic.of(job) for name, job in jobs.items()}
     figures = {f"{name}_delivered": each.delivered / each.sent for name, each in traffic.items()}
     if delays := traffic["quiet"].delays_us:
         figures["quiet_delivery_ms"] = median(delays) / 1000
@@ -37,8 +54,6 @@ def _flood(switch: shared.Switch) -> dict[str, float]:
 
 def _bursts(switch: shared.Switch) -> dict[str, float]:
     """One flow, all of it through a handler. The last burst must find the overflow forgotten."""
-    if not any(switch.send(cpu=_CPU).delivered for _ in range(_DRAIN_TRIES)):
-        raise RigError("The queue never drained after the flood.", switch.guest.command_log)
     switch.configure({"flow-limit": 0})
     first, large, last = (
         switch.send(count=count, flows=1, cpu=_CPU, patience_ms=10_000)
@@ -59,7 +74,8 @@ def _measure(trial: Trial, guest: Guest) -> dict[str, float]:
     guest.modprobe("tun")
     guest.run("sysctl", "-w", "net.ipv6.conf.default.disable_ipv6=1")
     ip_batch(guest, "tuntap add shared mode tap multi_queue", "link set shared up")
-    switch = shared.Switch.start(guest, trial.ovs(), {"flow-limit": 200_000}, ("tap0", "shared"))
+    taps = ("tap0", "quiet", "shared")
+    switch = shared.Switch.start(guest, trial.ovs(), {"flow-limit": 200_000}, taps)
     if not switch.datapath().per_cpu:
         raise RigError("The datapath does not dispatch upcalls by CPU.", guest.command_log)
     return _wakeups(switch) | _flood(switch) | _bursts(switch)
