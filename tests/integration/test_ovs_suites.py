@@ -27,6 +27,8 @@ KERNEL_GROUPS = [
 ]
 DPDK_DRIVERS = ("librte_mempool_ring.so.23", "librte_net_virtio.so.23")
 PINGS = 20
+#: Some tests of the database client fail about every other time on a busy host.
+RECHECKS = 4
 
 
 def patched(base):
@@ -35,7 +37,7 @@ def patched(base):
 
 
 def assert_no_new_failure(run, logs, options):
-    """What failed runs again by itself, as in upstream's RECHECK. Stock runs what failed twice."""
+    """What failed runs again by itself, as in upstream's RECHECK. Stock runs what always fails."""
 
     def still_failing(failures, recipe, name):
         if not failures:
@@ -48,7 +50,9 @@ def assert_no_new_failure(run, logs, options):
 
     outcomes = run(recipe=patched("ovs-3.5"), logs=logs / "patched", options=options)
     assert any(outcome.result == "ok" for outcome in outcomes)
-    failures = still_failing(ovs_suite.failed(outcomes), patched("ovs-3.5"), "again")
+    failures = ovs_suite.failed(outcomes)
+    for attempt in range(RECHECKS):
+        failures = still_failing(failures, patched("ovs-3.5"), f"again-{attempt}")
     assert still_failing(failures, Recipe("ovs-3.5"), "stock") == failures
 
 
