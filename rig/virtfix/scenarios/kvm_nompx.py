@@ -7,8 +7,8 @@ from virtfix.measure.scenario import Variant
 from virtfix.scenarios.kvm_xcr0 import SCENARIO as _WITH_SETTINGS
 from virtfix.workloads import kvm as kvm_guest
 
-#: The oldest base on which clearcpuid taints the kernel.
-_LINUX = Recipe("linux-6.1")
+#: The oldest base on which nopku takes PKRU out of XCR0.
+_LINUX = Recipe("linux-6.12")
 
 SCENARIO = replace(
     _WITH_SETTINGS,

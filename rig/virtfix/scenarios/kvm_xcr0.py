@@ -1,5 +1,7 @@
 """XSETBV on entry and exit, for a guest without MPX and PKU."""
 
+import re
+
 from virtfix.builds.kernel import Kernel
 from virtfix.builds.rig import Recipe
 from virtfix.errors import RigError
@@ -13,9 +15,14 @@ _MPX_AND_PKU = 0x218
 _LINUX = (Recipe("linux-5.10"),)
 
 
+#: In 6.1, nopku leaves PKRU in XCR0.
+_NOPKU_SUFFICES = (6, 12)
+
+
 def _setting(kernel: Kernel) -> tuple[str, ...]:
     image = (kernel.folder / "vmlinux").read_bytes()
-    if b"nompx\0" in image:
+    release = tuple(map(int, re.findall(r"\d+", kernel.release)[:2]))
+    if b"nompx\0" in image and release >= _NOPKU_SUFFICES:
         return ("nopku", "nompx")
     # Kernels that know clearcpuid's features by name may have renumbered them.
     return ("clearcpuid=mpx,pku",) if b"unknown CPU flag" in image else ("clearcpuid=302,515",)

@@ -71,7 +71,7 @@ RULE = Rule(
     source=TALK,
     remedy="Expose them to the guests, with +mpx,+pku on the CPU, if every host that they may "
     "migrate to has them. Or take them out of the host's XCR0. On 5.10, boot "
-    "with clearcpuid=302,515; nopku is not enough. On 7.2, boot with nopku and nompx, which "
+    "with clearcpuid=302,515; nopku is not enough. From 6.12, boot with nopku and nompx, which "
     "`virtfix apply kvm TREE --only xcr0-nompx` adds.",
     security="Without PKU, the host and its guests lose memory protection keys, and with them "
     "execute-only mappings.",
