@@ -370,6 +370,8 @@ class TestPatchedKernel(EitherMode):
 
     def test_a_failed_creation_leaks_no_array(self, switch):
         def small_objects():
+            # Otherwise the free objects in each CPU's own slabs count as in use.
+            switch.guest.put("/sys/kernel/slab/kmalloc-64/shrink", "1")
             return int(
                 re.search(r"^kmalloc-64 +(\d+)", switch.guest.read("/proc/slabinfo"), re.M)[1]
             )
