@@ -135,7 +135,8 @@ class TestMemory:
         for _ in range(5):
             host.flood(events // 5 + 1)
         host.ip("netns delete away")
-        eventually(lambda: "inner" not in host.run("ovs-dpctl show"))
+        # A reconfiguration for the last events may have restored the port before it is seen gone.
+        eventually(lambda: "inner" not in host.run("ovs-dpctl show") or "inner" in host.links())
         host.ip("link add next type dummy")
         host.run("ovs-vsctl add-port br1 next")
         eventually(lambda: "inner" in host.links())
