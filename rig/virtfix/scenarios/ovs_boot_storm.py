@@ -20,6 +20,7 @@ from virtfix.vm.guest import Guest
 from virtfix.vm.machine import Machine
 from virtfix.workloads.ovs import guest as ovs_guest
 from virtfix.workloads.ovs import netlink
+from virtfix.workloads.ovs.usage import Meter
 
 STATISTICS_INTERVAL_S = 5
 SAMPLES_PER_S = 49
@@ -60,10 +61,8 @@ class Storm:
 
     def cpu_ms(self) -> tuple[float, float]:
         """The time that the main thread has run, and that all threads have."""
-        found = ("grep", "-r", "--include=schedstat", "", f"/proc/{self.pid}/task")
-        lines = self.guest.run(*found, check=False).stdout
-        times = {int(tid): int(ns) / 1e6 for tid, ns in re.findall(r"(\d+)/schedstat:(\d+)", lines)}
-        return times[self.pid], sum(times.values())
+        used = Meter.of(self.guest).read()
+        return used.main_ms, used.vswitchd_ms
 
 
 @contextmanager
@@ -116,12 +115,11 @@ def _times(storm: Storm) -> dict[str, float]:
     after = storm.cpu_ms()
     storm.check(output)
     (storm.trial.out / "storm.txt").write_text(output)
-    memory = re.findall(r"VmHWM:\s*(\d+) kB", storm.guest.read(f"/proc/{storm.pid}/status"))
     return {
         "main_thread_cpu_ms": after[0] - before[0],
         "vswitchd_cpu_ms": after[1] - before[1],
         "storm_s": _figures(output, "storm")[0] / 1000,
-        "vswitchd_memory_mib": int(memory[0]) / 1024,
+        "vswitchd_memory_mib": Meter.of(storm.guest).peak_mib(),
         **({"port_ready_ms": median(_figures(output, "ready"))} if forward else {}),
     }
 

@@ -9,6 +9,7 @@ from virtfix.scenarios._ovs_stats import PATCHED_OVS, STOCK_OVS, ip_batch
 from virtfix.vm.guest import Guest
 from virtfix.vm.machine import Machine
 from virtfix.workloads.ovs import guest as ovs_guest
+from virtfix.workloads.ovs.usage import Meter
 
 #: Long enough to use up the idle time that the patched daemon may have saved.
 _WARM_UP_S = 6
@@ -35,13 +36,6 @@ def _add_ports(guest: Guest, ports: int) -> None:
     guest.run("ovs-vsctl", *" -- ".join(commands).split(), timeout_s=_SETUP_TIMEOUT_S)
 
 
-def _cpu_and_uptime_s(guest: Guest, pid: int) -> tuple[float, float]:
-    schedstat, uptime = guest.run(
-        "cat", f"/proc/{pid}/schedstat", "/proc/uptime"
-    ).stdout.splitlines()
-    return int(schedstat.split()[0]) / 1e9, float(uptime.split()[0])
-
-
 def _reconfigurations(guest: Guest) -> int:
     return int(guest.run("ovs-appctl", "coverage/read-counter", "bridge_reconfigure").stdout)
 
@@ -54,18 +48,19 @@ def _retry_ms(guest: Guest, mtu: int) -> float:
 def _measure(trial: Trial, guest: Guest) -> dict[str, float]:
     guest.modprobe("8021q")
     guest.modprobe("dummy", "numdummies=0")
-    pid = ovs_guest.start(guest, trial.ovs())
+    ovs_guest.start(guest, trial.ovs())
+    meter = Meter.of(guest)
     _add_ports(guest, trial.integer("ports"))
     guest.start("ovs-churn", "events", "noise")
     time.sleep(_WARM_UP_S)
 
-    count, (cpu_s, uptime_s) = _reconfigurations(guest), _cpu_and_uptime_s(guest, pid)
+    count, before = _reconfigurations(guest), meter.read()
     time.sleep(_MEASURED_S)
-    cpu_after_s, uptime_after_s = _cpu_and_uptime_s(guest, pid)
+    used = meter.read() - before
     count = _reconfigurations(guest) - count
     retries_ms = [_retry_ms(guest, 2000 + attempt) for attempt in range(_RETRIES)]
     return {
-        "main_thread_share": (cpu_after_s - cpu_s) / (uptime_after_s - uptime_s),
+        "main_thread_share": used.main_ms / 1000 / used.seconds,
         "reconfigurations": count,
         "slowest_retry_ms": max(retries_ms),
     }
