@@ -50,7 +50,7 @@ class Host:
         return self.run(f"ovs-vsctl get Interface {interface} {name}").strip().strip('"')
 
     def counter(self, name):
-        return int(self.run(f"ovs-appctl coverage/read-counter {name}"))
+        return ovs_guest.counter(self.guest, name)
 
     def links(self):
         return {link["ifname"]: link for link in json.loads(self.run("ip -json link"))}

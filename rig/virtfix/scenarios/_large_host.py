@@ -84,8 +84,7 @@ class Host:
         return self.guest.run("ovs-vsctl", *command.split(), timeout_s=TIMEOUT_S).stdout.strip()
 
     def reconfigurations(self) -> int:
-        counter = ("ovs-appctl", "coverage/read-counter", "bridge_reconfigure")
-        return int(self.guest.run(*counter, timeout_s=TIMEOUT_S).stdout)
+        return ovs_guest.counter(self.guest, "bridge_reconfigure", TIMEOUT_S)
 
     def _adding(self, name: str) -> str:
         return f"add-port br0 {name} tag=7 {self.port_settings}"

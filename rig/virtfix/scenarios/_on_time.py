@@ -8,6 +8,7 @@ from virtfix.errors import RigError
 from virtfix.scenarios._large_host import FAR_ENDS, UPLINKS, Host
 from virtfix.scenarios._ovs_stats import ip_batch
 from virtfix.scenarios._ovs_upcall import Switch
+from virtfix.scenarios._waiting import happens
 
 _RULE_TIMEOUT_S = 4
 #: The default of other_config:max-idle.
@@ -20,8 +21,7 @@ _PAUSE_S = 0.1
 
 def _seconds_until(holds: Callable[[], bool], patience_s: float) -> float:
     started = time.monotonic()
-    while not holds() and time.monotonic() < started + patience_s:
-        time.sleep(_PAUSE_S)
+    happens(holds, patience_s, _PAUSE_S)
     return time.monotonic() - started
 
 
@@ -40,7 +40,7 @@ def expiry(host: Host) -> dict[str, float]:
     host.vsctl("add-port br0 probe tag=8")
     host.settle()
     guest.run("ping", "-c1", "-W0.01", "10.9.9.2", check=False)
-    if _seconds_until(lambda: switch.datapath().flows > 0, _FLOW_TIMEOUT_S) >= _FLOW_TIMEOUT_S:
+    if not happens(lambda: switch.datapath().flows, _FLOW_TIMEOUT_S, _PAUSE_S):
         raise RigError("A packet set up no flow in the datapath.", guest.command_log)
     flow_s = _seconds_until(lambda: switch.datapath().flows == 0, _EXPIRY_PATIENCE_S)
 

@@ -1,6 +1,5 @@
 """What the upcall scenarios share: their variants, their machine, and a switch to send through."""
 
-import time
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Self
@@ -13,6 +12,7 @@ from virtfix.builds.ovs import OvsBuild
 from virtfix.builds.rig import Recipe, Rig
 from virtfix.core.paths import GUEST
 from virtfix.measure.scenario import Trial, Variant
+from virtfix.scenarios._waiting import happens
 from virtfix.vm.guest import Guest, Job
 from virtfix.vm.machine import Machine
 from virtfix.workloads.ovs import guest as ovs_guest
@@ -154,9 +154,7 @@ class Switch:
         """Starts an endless flood of new flows, and waits for it to overflow its queues."""
         lost = self.datapath().lost
         flood = self.start_sending(tap, out=None, count=2**31 - 1, cpu=cpu)
-        deadline = time.monotonic() + _OVERFLOW_TIMEOUT_S
-        while self.datapath().lost == lost and time.monotonic() < deadline:
-            time.sleep(0.5)
+        happens(lambda: self.datapath().lost != lost, _OVERFLOW_TIMEOUT_S, pause_s=0.5)
         return flood
 
     def stop_sending(self, job: Job) -> Traffic:

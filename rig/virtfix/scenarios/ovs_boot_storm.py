@@ -10,11 +10,10 @@ from statistics import median
 
 from virtfix.builds import programs
 from virtfix.builds.rig import Recipe, Rig
-from virtfix.core.paths import GUEST
 from virtfix.errors import RigError
 from virtfix.measure.scenario import Case, Metric, Scenario, Trial, Variant
 from virtfix.profiling import flamegraph
-from virtfix.scenarios import _ovs_stats
+from virtfix.scenarios import _ovs_stats, _perf
 from virtfix.scenarios._ovs_stats import PATCHED_KERNEL, PATCHED_OVS, STOCK_KERNEL, STOCK_OVS
 from virtfix.vm.guest import Guest
 from virtfix.vm.machine import Machine
@@ -127,15 +126,10 @@ def _times(storm: Storm) -> dict[str, float]:
 def _profile(storm: Storm) -> dict[str, float]:
     """Sample the whole guest, except while it idles."""
     guest, trial = storm.guest, storm.trial
-    record = ("perf", "record", "-a", "-g", "-e", "cpu-clock:I", "-F", SAMPLES_PER_S, "-B", "-N")
-    record_storm = (*record, "--no-bpf-event", "-o", "/run/perf.data", "--", *storm.command())
-    storm.check(guest.run(*record_storm, timeout_s=_STORM_TIMEOUT_S).stdout)
-    script = ("perf", *flamegraph.PERF_SCRIPT, "--no-inline", "-i", "/run/perf.data")
-    guest.run("save-output", "/run/perf.txt", *script, timeout_s=_STORM_TIMEOUT_S)
-    stacks = flamegraph.fold(guest.read("/run/perf.txt"))
-    flamegraph.write_folded(stacks, trial.out / FOLDED)
+    record = (*_perf.record("cpu-clock:I", SAMPLES_PER_S), "-a", "--", *storm.command())
+    storm.check(guest.run(*record, timeout_s=_STORM_TIMEOUT_S).stdout)
     title = f"{trial.variant.name}: {trial.params['ports']} ports"
-    flamegraph.draw(stacks, trial.out / "flamegraph.svg", title)
+    stacks = _perf.draw(guest, trial.out / FOLDED, trial.out / "flamegraph.svg", title)
     if not trial.variant.options.get("frame_pointers", True):
         return {}
     return {"bridge_run_share": flamegraph.share(stacks, "bridge_run")}
@@ -151,7 +145,7 @@ _PASSES: Mapping[str, Callable[[Storm], dict[str, float]]] = {
 
 def _machine(trial: Trial) -> Machine:
     storm = programs.build(trial.rig, "ovs-storm", ["rig/guest/ovs-storm.c"])
-    tools = (storm, netlink.program(trial.rig), GUEST / "save-output")
+    tools = (storm, netlink.program(trial.rig), _perf.PROGRAM)
     memory_mib = 1024 * (1 + trial.integer("ports") // 1000)
     machine = Machine(trial.kernel(), memory_mib=memory_mib, programs=tools)
     return ovs_guest.install(machine, trial.ovs())

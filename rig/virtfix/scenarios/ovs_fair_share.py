@@ -1,7 +1,5 @@
 """Under per-CPU dispatch, what a flood of misses leaves to other traffic on the same CPU."""
 
-import time
-from collections.abc import Iterator
 from dataclasses import replace
 from statistics import median
 
@@ -9,6 +7,7 @@ from virtfix.errors import RigError
 from virtfix.measure.scenario import Case, Metric, Scenario, Trial, Variant
 from virtfix.scenarios import _ovs_upcall as shared
 from virtfix.scenarios._ovs_stats import ip_batch
+from virtfix.scenarios._waiting import happens
 from virtfix.vm.guest import Guest
 
 _CPU = 1
@@ -19,12 +18,7 @@ _SPACED = {"count": _COUNT, "gap_ms": 50, "cpu": _CPU, "patience_ms": 280_000}
 _SMALL_BURST = 5000
 _LARGE_BURST = 20_000
 _PATIENCE_S = 120
-
-
-def _seconds(count: int) -> Iterator[None]:
-    for _ in range(count):
-        time.sleep(1)
-        yield
+_DRAIN_S = 270
 
 
 def _flood(switch: shared.Switch) -> dict[str, float]:
@@ -38,11 +32,11 @@ def _flood(switch: shared.Switch) -> dict[str, float]:
         "quiet": switch.start_sending("quiet", "out", **_SPACED),
     }
     sent = "/sys/class/net/quiet/statistics/rx_packets"
-    if not any(int(switch.guest.read(sent)) >= _COUNT for _ in _seconds(_PATIENCE_S)):
+    if not happens(lambda: int(switch.guest.read(sent)) >= _COUNT, _PATIENCE_S, pause_s=1):
         raise RigError("The quiet port's packets were never sent.", switch.guest.command_log)
     switch.stop_sending(flood)
     # The queue is first in, first out.
-    if not any(switch.send(cpu=_CPU, patience_ms=1000).delivered for _ in _seconds(_PATIENCE_S)):
+    if not happens(lambda: switch.send(cpu=_CPU, patience_ms=1000).delivered, _DRAIN_S, pause_s=1):
         raise RigError("The queue never drained after the flood.", switch.guest.command_log)
     switch.guest.run("kill", "-USR1", *(job.pid for job in jobs.values()), check=False)
     traffic = {name: shared.Traffic.of(job) for name, job in jobs.items()}

@@ -11,8 +11,7 @@ from statistics import median
 from virtfix.builds.rig import Recipe
 from virtfix.core.paths import GUEST
 from virtfix.measure.scenario import Case, Metric, Scenario, Trial, Variant
-from virtfix.profiling import flamegraph
-from virtfix.scenarios import _large_host, _on_time, _ovs_upcall
+from virtfix.scenarios import _large_host, _on_time, _ovs_upcall, _perf
 from virtfix.scenarios._large_host import Host
 from virtfix.vm.guest import Guest
 from virtfix.vm.machine import Machine
@@ -26,24 +25,19 @@ _STATISTICS = "Open_vSwitch . other_config"
 def _machine(trial: Trial) -> Machine:
     memory_mib = 1024 + trial.integer("ports") // 2 + trial.integer("routes") // 400
     machine = _ovs_upcall.machine(trial.rig, trial.kernel(), 2, trial.ovs())
-    programs = (*machine.programs, GUEST / "save-output", GUEST / "ovs-churn")
+    programs = (*machine.programs, _perf.PROGRAM, GUEST / "ovs-churn")
     return replace(machine, memory_mib=memory_mib, programs=programs)
 
 
 @contextmanager
 def _profiled(host: Host, svg: Path) -> Iterator[None]:
-    guest, data = host.guest, "/run/perf.data"
-    record = ("perf", "record", "-g", "-e", "cpu-clock", "-F", _SAMPLES_PER_S, "-B", "-N")
-    perf = guest.start(*record, "--no-bpf-event", "-p", host.meter.vswitchd, "-o", data)
+    guest = host.guest
+    perf = guest.start(*_perf.record("cpu-clock", _SAMPLES_PER_S), "-p", host.meter.vswitchd)
     time.sleep(5)
     yield
     guest.run("kill", "-INT", perf.pid)
     perf.wait(check=False)
-    script = ("perf", *flamegraph.PERF_SCRIPT, "--no-inline", "-i", data)
-    guest.run("save-output", "/run/perf.txt", *script, timeout_s=_large_host.TIMEOUT_S)
-    stacks = flamegraph.fold(guest.read("/run/perf.txt"))
-    flamegraph.write_folded(stacks, svg.with_suffix(".folded"))
-    flamegraph.draw(stacks, svg, svg.stem)
+    _perf.draw(guest, svg.with_suffix(".folded"), svg, svg.stem)
 
 
 def _events(trial: Trial, host: Host) -> dict[str, float]:

@@ -36,10 +36,6 @@ def _add_ports(guest: Guest, ports: int) -> None:
     guest.run("ovs-vsctl", *" -- ".join(commands).split(), timeout_s=_SETUP_TIMEOUT_S)
 
 
-def _reconfigurations(guest: Guest) -> int:
-    return int(guest.run("ovs-appctl", "coverage/read-counter", "bridge_reconfigure").stdout)
-
-
 def _retry_ms(guest: Guest, mtu: int) -> float:
     guest.run("ovs-vsctl", "set", "Interface", "vlan", f"mtu_request={mtu}")
     return float(guest.run("ovs-churn", "retry", "trunk", "vlan", mtu).stdout)
@@ -54,10 +50,10 @@ def _measure(trial: Trial, guest: Guest) -> dict[str, float]:
     guest.start("ovs-churn", "events", "noise")
     time.sleep(_WARM_UP_S)
 
-    count, before = _reconfigurations(guest), meter.read()
+    count, before = ovs_guest.counter(guest, "bridge_reconfigure"), meter.read()
     time.sleep(_MEASURED_S)
     used = meter.read() - before
-    count = _reconfigurations(guest) - count
+    count = ovs_guest.counter(guest, "bridge_reconfigure") - count
     retries_ms = [_retry_ms(guest, 2000 + attempt) for attempt in range(_RETRIES)]
     return {
         "main_thread_share": used.main_ms / 1000 / used.seconds,

@@ -45,5 +45,10 @@ def start(
     return pid
 
 
+def counter(guest: Guest, name: str, timeout_s: float = COMMAND_TIMEOUT_S) -> int:
+    """One of ovs-vswitchd's coverage counters. Asking wakes its main thread."""
+    return int(guest.run("ovs-appctl", "coverage/read-counter", name, timeout_s=timeout_s).stdout)
+
+
 def stop(guest: Guest) -> None:
     guest.run("ovs-control", "stop")
