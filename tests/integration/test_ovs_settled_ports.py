@@ -5,6 +5,7 @@ and starts with the taps `vma` and `vmb` in that state.
 """
 
 import time
+from itertools import permutations
 
 import pytest
 
@@ -13,6 +14,8 @@ from waiting import until as eventually
 
 PORTS = ("vma", "vmb")
 BRIDGES = ("br0", "br1")
+BROADCAST = "ff:ff:ff:ff:ff:ff"
+GENERIC_NETLINK = "16"
 
 
 @pytest.fixture(scope="module", params=BUILDS)
@@ -65,8 +68,8 @@ def members(host, bridge):
     return {name for name in (*PORTS, "vmc") if f"({name})" in listing}
 
 
-def floods_to(host, port, source="vma", header="dl_dst=ff:ff:ff:ff:ff:ff"):
-    trace = host.run(f"ovs-appctl ofproto/trace br0 in_port={source},{header}")
+def floods_to(host, port):
+    trace = host.run(f"ovs-appctl ofproto/trace br0 in_port=vma,dl_dst={BROADCAST}")
     actions = trace.rpartition("Datapath actions:")[2].strip().split(",")
     return host.datapath_numbers()[port] in actions
 
@@ -118,11 +121,78 @@ class TestForwarding:
         eventually(lambda: floods_to(host, "vmb"))
 
     @nightly
+    def test_spanning_tree_decides_about_a_port_that_takes_no_part(self, host):
+        """4.0 keeps floods from it, and earlier releases do not."""
+        host.run(
+            "ovs-vsctl set Bridge br0 rstp_enable=true -- set Port vma"
+            " other_config:rstp-port-admin-edge=true -- set Port vmb other_config:rstp-enable=false"
+        )
+        eventually(lambda: "Forwarding" in host.run("ovs-vsctl get Port vma rstp_status"))
+        reconfigure(host)
+        host.run("ovs-ofctl add-flow br0 udp,actions=drop")
+        assert floods_to(host, "vmb") == (host.recipe.base != "ovs-4.0")
+
     def test_spanning_tree_shows_its_status_and_clears_it(self, host):
         for enable in (True, False):
             host.run(f"ovs-vsctl set Bridge br0 rstp_enable={str(enable).lower()}")
             shown = "ovs-vsctl get Port vmb rstp_status"
             eventually(lambda enable=enable, shown=shown: ("role" in host.run(shown)) == enable)
+
+
+@nightly
+def test_a_patch_port_that_changed_its_peer_can_be_deleted(host):
+    def patch(bridge, name, peer):
+        return f"add-port {bridge} {name} -- set Interface {name} type=patch options:peer={peer}"
+
+    for first, second, third in permutations(("near", "far", "spare")):
+        ends = (("br0", first, second), ("br1", second, first), ("br0", third, second))
+        host.run(
+            "ovs-vsctl " + " -- ".join(patch(*end) for end in ends),
+            f"ovs-vsctl set Interface {second} options:peer={third}",
+            f"ovs-vsctl del-port {second}",
+        )
+        trace = host.run(f"ovs-appctl ofproto/trace br0 in_port=LOCAL,dl_dst={BROADCAST}")
+        assert 'bridge("br1")' not in trace
+        host.run(f"ovs-vsctl del-port {first} -- del-port {third}")
+
+
+@nightly
+def test_a_datapath_feature_stays_off_when_another_datapath_changes(host):
+    host.run(
+        "ovs-vsctl set Bridge br1 datapath_type=netdev",
+        "ovs-ofctl add-flow br0 in_port=LOCAL,ip,actions=mod_nw_src:192.0.2.1,output:vma",
+    )
+
+    def actions():
+        return host.run("ovs-appctl ofproto/trace br0 in_port=LOCAL,ip").splitlines()[-1]
+
+    masked = actions()
+    host.run("ovs-appctl dpif/set-dp-features br0 masked_set_action false")
+    unmasked = actions()
+    assert unmasked != masked
+    for number in range(3):
+        host.run(f"ovs-ofctl add-flow br1 tcp,tp_dst={number},actions=drop")
+        assert actions() == unmasked
+
+
+@nightly
+def test_the_socket_of_an_internal_port_that_died_unseen_is_closed(host):
+    def sockets():
+        rows = (line.split() for line in host.guest.read("/proc/net/netlink").splitlines())
+        return sum(row[1] == GENERIC_NETLINK for row in rows)
+
+    host.run("ovs-vsctl del-port vmb")
+    before = sockets()
+    host.run("ovs-vsctl add-port br0 spare -- set Interface spare type=internal")
+    host.move_internal_port_away("inner")
+    host.settle()
+    with host.stopped("ovs-vswitchd"):
+        host.ip("netns delete away")
+        eventually(lambda: "inner" not in host.run("ovs-dpctl show"))
+        host.run("ovs-vsctl --no-wait del-port inner")
+    host.settle()
+    host.run("ovs-vsctl del-port spare")
+    eventually(lambda: sockets() <= before)
 
 
 class TestRows:
