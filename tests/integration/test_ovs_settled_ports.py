@@ -164,7 +164,7 @@ def test_a_datapath_feature_stays_off_when_another_datapath_changes(host):
     )
 
     def actions():
-        return host.run("ovs-appctl ofproto/trace br0 in_port=LOCAL,ip").splitlines()[-1]
+        return host.run("ovs-appctl ofproto/trace br0 in_port=LOCAL,udp").splitlines()[-1]
 
     masked = actions()
     host.run("ovs-appctl dpif/set-dp-features br0 masked_set_action false")
