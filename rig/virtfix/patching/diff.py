@@ -5,9 +5,10 @@ import email
 import email.policy
 import re
 import tempfile
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from email.headerregistry import HeaderRegistry
+from functools import lru_cache
 from pathlib import Path, PurePosixPath
 
 from virtfix.core import git
@@ -34,25 +35,32 @@ class Diff:
 
     def apply(self, read: Reader, *, reverse: bool = False) -> dict[str, bytes | None]:
         """The new contents of the files that change. Each keeps its line ends and its BOM."""
-        before = {path: read(path) for path in self.paths}
-        with tempfile.TemporaryDirectory(prefix="virtfix-") as name:
-            scratch = Path(name)
-            for path, content in before.items():
-                if content is not None:
-                    (scratch / path).parent.mkdir(parents=True, exist_ok=True)
-                    (scratch / path).write_bytes(plain(content))
-            options = ["--whitespace=nowarn", *(["--reverse"] if reverse else [])]
-            outside = {**git.PRISTINE, "GIT_CEILING_DIRECTORIES": str(scratch.parent)}
-            try:
-                git.run(scratch, "apply", *options, stdin=self.body, env=outside)
-            except git.GitError as error:
-                raise Conflict(_place(error.stderr)) from None
-            return {
-                path: styled((scratch / path).read_bytes(), like=content or b"")
-                if (scratch / path).exists()
-                else None
-                for path, content in before.items()
-            }
+        return dict(_applied(self.body, tuple((path, read(path)) for path in self.paths), reverse))
+
+
+# Plans for several choices of fixes apply the same patches to the same files again and again.
+@lru_cache(maxsize=256)
+def _applied(
+    body: bytes, before: tuple[tuple[str, bytes | None], ...], reverse: bool
+) -> Mapping[str, bytes | None]:
+    with tempfile.TemporaryDirectory(prefix="virtfix-") as name:
+        scratch = Path(name)
+        for path, content in before:
+            if content is not None:
+                (scratch / path).parent.mkdir(parents=True, exist_ok=True)
+                (scratch / path).write_bytes(plain(content))
+        options = ["--whitespace=nowarn", *(["--reverse"] if reverse else [])]
+        outside = {**git.PRISTINE, "GIT_CEILING_DIRECTORIES": str(scratch.parent)}
+        try:
+            git.run(scratch, "apply", *options, stdin=body, env=outside)
+        except git.GitError as error:
+            raise Conflict(_place(error.stderr)) from None
+        return {
+            path: styled((scratch / path).read_bytes(), like=content or b"")
+            if (scratch / path).exists()
+            else None
+            for path, content in before
+        }
 
 
 def plain(content: bytes) -> bytes:
