@@ -13,6 +13,7 @@ _MIN_ROUNDS = 3
 _MIN_SECONDS = 15
 _RECIRCULATED_BURSTS = 4
 _FLOOD_CPU = 1
+_DETOUR = ",".join(["resubmit(,9)"] * 300)
 
 
 def _setup_rate(trial: Trial, switch: shared.Switch) -> dict[str, float]:
@@ -55,7 +56,13 @@ def _recirculation(trial: Trial, switch: shared.Switch) -> dict[str, float]:
 
 def _isolation(trial: Trial, switch: shared.Switch) -> dict[str, float]:
     """Spaced misses on one port, while a flood on another is overflowing its queues."""
+    lost = switch.datapath().lost
     flood = switch.flood(_FLOOD_CPU)
+    if switch.datapath().lost == lost:
+        # Several handlers can keep up with one sender, so its misses must cost them more.
+        switch.stop_sending(flood)
+        switch.forward(f"priority=2,in_port=tap0,actions={_DETOUR},out", "priority=1,actions=out")
+        flood = switch.flood(_FLOOD_CPU)
     overflowing = switch.datapath()
     near, far = (
         switch.start_sending(tap, count=50, gap_ms=100, cpu=cpu, patience_ms=3000)
@@ -63,6 +70,7 @@ def _isolation(trial: Trial, switch: shared.Switch) -> dict[str, float]:
     )
     quiet = {"same_cpu": shared.Traffic.of(near), "other_cpu": shared.Traffic.of(far)}
     switch.stop_sending(flood)
+    switch.forward("actions=out")
 
     figures: dict[str, float] = {"flood_lost": switch.datapath().lost - overflowing.lost}
     for where, traffic in quiet.items():
