@@ -4,6 +4,8 @@ Each runs on both builds: on stock it shows that the expectation is fair. The te
 share a boot, and each starts with two empty bridges.
 """
 
+import json
+
 import pytest
 
 from integration.ovs_host import BUILDS, boot, nightly
@@ -255,6 +257,51 @@ class TestOtherTools:
         with host.stopped("ovs-vswitchd"):
             host.overflow()
         assert self.keeps_its_qdisc(host, "inner")
+
+
+class TestRootQdisc:
+    """A new port loses a root qdisc of any kind, unless its QoS says to leave that alone."""
+
+    def root(self, host):
+        (qdisc,) = json.loads(host.run("tc -json qdisc show dev tap root") or "[]") or [{}]
+        return qdisc.get("handle", "0:")
+
+    @nightly
+    @pytest.mark.parametrize("kind", ["htb", "netem", "pfifo", "noqueue"])
+    @pytest.mark.parametrize("state", ["up", "down"])
+    def test_it_goes_from_a_port_without_qos(self, host, kind, state):
+        host.ip("tuntap add tap mode tap", f"link set tap {state}")
+        host.run(f"tc qdisc add dev tap root handle 7: {kind}")
+        host.run("ovs-vsctl add-port br0 tap")
+        eventually(lambda: self.root(host) == "0:")
+        assert "QoS not configured" in host.run("ovs-appctl qos/show tap")
+
+    def test_one_that_is_added_later_stays(self, host):
+        host.add_tap("tap")
+        host.settle()
+        host.run("tc qdisc add dev tap root handle 7: htb")
+        host.ip("link set tap alias described")
+        host.settle()
+        assert self.root(host) == "7:"
+
+    @nightly
+    def test_it_stays_on_a_port_with_noop_qos(self, host):
+        host.ip("tuntap add tap mode tap", "link set tap up")
+        host.run("tc qdisc add dev tap root handle 7: htb")
+        host.run("ovs-vsctl --id=@q create QoS type=linux-noop -- add-port br0 tap qos=@q")
+        host.settle()
+        assert self.root(host) == "7:"
+
+
+@nightly
+def test_the_routes_follow_an_address_of_the_loopback(host):
+    def shown():
+        return "203.0.113.7/32 dev lo SRC 203.0.113.7" in host.run("ovs-appctl ovs/route/show")
+
+    host.ip("address add 203.0.113.7/32 dev lo")
+    eventually(shown)
+    host.ip("address delete 203.0.113.7/32 dev lo")
+    eventually(lambda: not shown())
 
 
 @nightly

@@ -175,14 +175,15 @@ def test_a_datapath_feature_stays_off_when_another_datapath_changes(host):
         assert actions() == unmasked
 
 
+def sockets(host):
+    rows = (line.split() for line in host.guest.read("/proc/net/netlink").splitlines())
+    return sum(row[1] == GENERIC_NETLINK for row in rows)
+
+
 @nightly
 def test_the_socket_of_an_internal_port_that_died_unseen_is_closed(host):
-    def sockets():
-        rows = (line.split() for line in host.guest.read("/proc/net/netlink").splitlines())
-        return sum(row[1] == GENERIC_NETLINK for row in rows)
-
     host.run("ovs-vsctl del-port vmb")
-    before = sockets()
+    before = sockets(host)
     host.run("ovs-vsctl add-port br0 spare -- set Interface spare type=internal")
     host.move_internal_port_away("inner")
     host.settle()
@@ -192,7 +193,21 @@ def test_the_socket_of_an_internal_port_that_died_unseen_is_closed(host):
         host.run("ovs-vsctl --no-wait del-port inner")
     host.settle()
     host.run("ovs-vsctl del-port spare")
-    eventually(lambda: sockets() <= before)
+    eventually(lambda: sockets(host) <= before)
+
+
+@nightly
+def test_such_a_socket_is_closed_when_its_bridge_is_deleted(host):
+    host.run("ovs-vsctl del-port vmb")
+    before = sockets(host)
+    host.run("ovs-vsctl add-br br2 -- add-port br2 inner -- set Interface inner type=internal")
+    host.ip("netns add away", "link set inner netns away")
+    host.settle()
+    with host.stopped("ovs-vswitchd"):
+        host.ip("netns delete away")
+        eventually(lambda: "inner" not in host.run("ovs-dpctl show"))
+        host.run("ovs-vsctl --no-wait del-br br2")
+    eventually(lambda: sockets(host) <= before)
 
 
 class TestRows:
