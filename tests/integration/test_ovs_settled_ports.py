@@ -197,15 +197,18 @@ def test_the_socket_of_an_internal_port_that_died_unseen_is_closed(host):
 
 
 @nightly
-def test_such_a_socket_is_closed_when_its_bridge_is_deleted(host):
+@pytest.mark.parametrize(("dead", "kind"), [("other", "internal"), ("br2", "system")])
+def test_such_a_socket_is_closed_when_its_bridge_is_deleted(host, dead, kind):
     host.run("ovs-vsctl del-port vmb")
     before = sockets(host)
-    host.run("ovs-vsctl add-br br2 -- add-port br2 inner -- set Interface inner type=internal")
-    host.ip("netns add away", "link set inner netns away")
+    if kind == "system":
+        host.ip("link add other type dummy")
+    host.run(f"ovs-vsctl add-br br2 -- add-port br2 other -- set Interface other type={kind}")
+    host.ip("netns add away", f"link set {dead} netns away")
     host.settle()
     with host.stopped("ovs-vswitchd"):
         host.ip("netns delete away")
-        eventually(lambda: "inner" not in host.run("ovs-dpctl show"))
+        eventually(lambda: dead not in host.run("ovs-dpctl show"))
         host.run("ovs-vsctl --no-wait del-br br2")
     eventually(lambda: sockets(host) <= before)
 
